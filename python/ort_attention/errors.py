@@ -1,0 +1,9 @@
+"""The errors that a user can cause. The command line prints them as one sentence, with no traceback."""
+
+
+class InputError(Exception):
+    """A file, an argument or the installation cannot be used. The message says why and what to do."""
+
+
+class MismatchError(Exception):
+    """A rewritten model does not give its original's answers."""
