@@ -1,0 +1,81 @@
+"""What a rewrite did, as plain data. Names in it come from the model: treat them as untrusted text."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+DOMAIN = "ai.ort_attention"
+
+# The input that a static cache adds: int32 [1], the cache rows in use after the call (past plus new tokens).
+LENGTH_INPUT = "used_cache_length"
+
+
+@dataclass(frozen=True)
+class Cut:
+    """An activation at which an excerpt starts. A dimension is a size, or (model input, axis) to copy one."""
+
+    name: str
+    dtype: int
+    dims: tuple[int | tuple[str, int], ...]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One attention block, or one rotation that no attention node absorbed."""
+
+    name: str  # of the node that it was found by
+    kind: str = "attention"  # or "rotary"
+    operator: str | None = None  # ours; None if the layer was left alone
+    absorbed: tuple[str, ...] = ()  # such as "rotary", "cache", "causal", "window 4096", "padding"
+    notes: tuple[str, ...] = ()  # what stays outside a fused node, and why
+    reason: str | None = None  # why the layer was left alone
+    hint: str | None = None  # what the user can do about that
+    window: int | None = None  # keys that a query sees, itself included
+    block_size: int | None = None
+    max_length: int | None = None  # the most tokens that the original's mask allows, if it has a limit
+    cuts: tuple[Cut, ...] = ()  # for `excerpt`
+    outputs: tuple[str, ...] = ()  # likewise
+
+    @property
+    def fused(self) -> bool:
+        return self.operator is not None
+
+
+@dataclass
+class Report:
+    layers: list[Layer] = field(default_factory=list)
+    already_fused: int = 0  # nodes of our domain that the model came with
+    changed: bool = False
+    in_place: bool = False  # whether each past and its present may be bound to one preallocated buffer
+    in_place_reason: str | None = None  # if not, why; None also for a model without a cache
+    static_cache: bool = False  # whether the model takes LENGTH_INPUT
+    static_cache_reason: str | None = None  # why not, if that was asked for
+
+    @property
+    def fused(self) -> list[Layer]:
+        return [layer for layer in self.layers if layer.fused]
+
+    @property
+    def left(self) -> list[Layer]:
+        return [layer for layer in self.layers if not layer.fused]
+
+    @property
+    def windows(self) -> list[int]:
+        return sorted({layer.window for layer in self.layers if layer.window})
+
+    @property
+    def block_sizes(self) -> list[int]:
+        return sorted({layer.block_size for layer in self.layers if layer.block_size})
+
+    @property
+    def max_length(self) -> int | None:
+        return min((layer.max_length for layer in self.layers if layer.max_length), default=None)
+
+
+class Refusal(Exception):
+    """Why a layer is left alone, and what the user can do."""
+
+    def __init__(self, reason: str, hint: str = "nothing is needed: the layer runs as it did") -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.hint = hint
