@@ -1,0 +1,108 @@
+"""Opens a model file, or says in one sentence what is wrong with it."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from ort_attention.errors import InputError
+from ort_attention.files import wire
+from ort_attention.files.tensors import FileTensor, replace_tensors
+from ort_attention.stamp import check_opset
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def load_model(path: str | os.PathLike[str]) -> ir.Model:
+    """Loads the graph. Large weights stay on disk, whether they are external data or part of the file."""
+    path = Path(path)
+    _check_file(path, f"'{path}'")
+    try:
+        with path.open("rb") as file:
+            proto, places = wire.read_without_weights(file)
+    except DecodeError as error:
+        raise InputError(f"'{path}' is cut off or is not an ONNX model") from error
+    except OSError as error:
+        raise InputError(f"'{path}' cannot be read: {error.strerror}") from error
+    # The opset follows the graph in the file, so a cut between the two still parses.
+    if not proto.graph.output or not proto.opset_import:
+        raise InputError(f"'{path}' is cut off or is not an ONNX model: it lacks a graph or an opset")
+    try:
+        model = ir.serde.deserialize_model(proto)
+    except ir.serde.SerdeError as error:
+        raise InputError(f"'{path}' is not a valid ONNX model: {_first_cause(error)}") from error
+    check_opset(model, f"'{path}'")
+
+    data_files: dict[str, Path] = {}
+
+    def find_data(tensor: ir.TensorProtocol) -> FileTensor | None:
+        if not isinstance(tensor, ir.ExternalTensor):
+            return None
+        location = os.fspath(tensor.location)
+        if location not in data_files:
+            data_files[location] = _find_data_file(path, location)
+        return _external_tensor(path, tensor, data_files[location])
+
+    replace_tensors(model, find_data)
+    for name, place in places.items():
+        value = model.graph.initializers[name]
+        assert value.const_value is not None
+        _check_length(path, value.const_value, len(place))
+        value.const_value = FileTensor(value.const_value, path.resolve(), place.start, inline=True)
+    return model
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    return _first_cause(error.__cause__) if error.__cause__ else error
+
+
+def _check_file(path: Path, subject: str) -> None:
+    if not path.exists():
+        raise InputError(f"{subject} does not exist")
+    if not path.is_file():
+        raise InputError(f"{subject} is not a file")
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise InputError(f"{subject} cannot be read: {error.strerror}") from error
+    if not start:
+        raise InputError(f"{subject} is empty")
+    if start == _LFS_POINTER:
+        raise InputError(f"{subject} is a Git LFS pointer; run 'git lfs pull' to fetch the real file")
+
+
+def _find_data_file(model_path: Path, location: str) -> Path:
+    subject = f"the external data '{location}' of '{model_path}'"
+    if "\0" in location:
+        raise InputError(f"{subject} is not a file name")
+    file = Path(os.path.realpath(model_path.parent / location))
+    # In Hugging Face's cache the model and its data are both links into one other folder.
+    folders = (model_path.parent.resolve(), model_path.resolve().parent)
+    if Path(location).is_absolute() or not any(file.is_relative_to(folder) for folder in folders):
+        raise InputError(f"{subject} lies outside the model's folder")
+    if not file.exists():
+        raise InputError(f"{subject} is missing; it must be copied along with the model")
+    _check_file(file, subject)
+    return file
+
+
+def _check_length(model_path: Path, tensor: ir.TensorProtocol, length: int) -> None:
+    if tensor.dtype in (ir.DataType.UNDEFINED, ir.DataType.STRING) or length != tensor.nbytes:
+        raise InputError(
+            f"'{model_path}' is damaged: '{tensor.name}' has {length} bytes, which is not {tensor.dtype}{tensor.shape}"
+        )
+
+
+def _external_tensor(model_path: Path, tensor: ir.ExternalTensor, file: Path) -> FileTensor:
+    _check_length(model_path, tensor, tensor.length or tensor.nbytes)
+    offset, size = tensor.offset or 0, file.stat().st_size
+    if not 0 <= offset <= size - tensor.nbytes:
+        raise InputError(
+            f"the external data '{tensor.location}' of '{model_path}' is cut off: "
+            f"it has {size} bytes, and '{tensor.name}' ends at {offset + tensor.nbytes}"
+        )
+    return FileTensor(tensor, file, offset, inline=False)

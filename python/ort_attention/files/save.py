@@ -1,0 +1,195 @@
+"""Writes models so that a full disk or a kill leaves the input and any earlier output whole."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO, Self
+
+import onnx
+import onnx_ir as ir
+
+from ort_attention.errors import InputError
+from ort_attention.files import wire
+from ort_attention.files.load import load_model
+from ort_attention.files.tensors import (
+    LARGE_BYTES,
+    FileTensor,
+    all_tensors,
+    replace_tensors,
+    weight_bytes,
+    write_tensor,
+)
+from ort_attention.stamp import VERSION_KEY
+
+ONE_FILE_BYTES = 1900 << 20  # protobuf stops at 2 GiB, and the nodes need room too
+_ALIGNMENT = 4096  # lets ONNX Runtime map a weight where it lies
+
+
+def save_model(model: ir.Model, path: str | os.PathLike[str]) -> None:
+    with Transaction() as transaction:
+        transaction.add_model(model, Path(path))
+
+
+def serialize(model: ir.Model, place: Callable[[ir.TensorProtocol], tuple[Path, int] | None]) -> onnx.ModelProto:
+    """The model as a proto. `place` gives a tensor's relative file and offset, or None to put it in the proto."""
+    originals: dict[int, ir.TensorProtocol] = {}
+
+    def stand_in(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        result: ir.TensorProtocol = tensor
+        if where := place(tensor):
+            shape = ir.Shape(tensor.shape)
+            result = ir.ExternalTensor(*where, tensor.nbytes, tensor.dtype, shape=shape, name=tensor.name or "")
+        elif isinstance(tensor, ir.ExternalTensor):
+            result = ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
+        originals[id(result)] = tensor
+        return result
+
+    try:
+        replace_tensors(model, stand_in)
+        return ir.serde.serialize_model(model)
+    finally:
+        replace_tensors(model, lambda tensor: originals.get(id(tensor)))
+
+
+def _is_large(tensor: ir.TensorProtocol) -> bool:
+    return tensor.dtype != ir.DataType.STRING and tensor.nbytes >= LARGE_BYTES
+
+
+def _is_external(tensor: ir.TensorProtocol) -> bool:
+    return isinstance(tensor, ir.ExternalTensor) and not (isinstance(tensor, FileTensor) and tensor.inline)
+
+
+def data_files(model: ir.Model) -> set[Path]:
+    return {tensor.file for tensor in all_tensors(model) if isinstance(tensor, FileTensor) and not tensor.inline}
+
+
+class Transaction:
+    """Writes each file under a fresh name, and renames them all when the `with` block ends without an error."""
+
+    def __init__(self) -> None:
+        self._created: list[Path] = []
+        self._renames: list[tuple[Path, Path]] = []
+        self._moved: list[tuple[ir.Model, dict[int, FileTensor]]] = []
+        self._obsolete: set[Path] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self._commit()
+            return
+        for path in reversed(self._created):
+            with contextlib.suppress(OSError):
+                path.rmdir() if path.is_dir() else path.unlink()
+
+    def add_bytes(self, content: bytes, path: Path) -> None:
+        with self._replacement(path) as file:
+            file.write(content)
+
+    def add_copy(self, source: Path, path: Path) -> None:
+        with self._replacement(path) as file, source.open("rb") as reader:
+            shutil.copyfileobj(reader, file)
+
+    def add_model(self, model: ir.Model, path: Path) -> None:
+        """The weights go in a second file if they came from one, or if they do not fit the first."""
+        path = Path(os.path.realpath(path.parent), path.name)
+        tensors = list(all_tensors(model))
+        # What is about to be replaced may be the file that the model's weights are read from.
+        replaced = [tensor for tensor in tensors if isinstance(tensor, FileTensor) and tensor.file == path]
+        earlier = _load_earlier(path)
+        with self._replacement(path) as file:
+            if any(map(_is_external, tensors)) or weight_bytes(model) > ONE_FILE_BYTES:
+                written = self._write_with_data(model, file, path, data_files(earlier) if earlier else set())
+            else:
+                written = _write_whole(model, file, path)
+        self._moved.append((model, {id(tensor): written[id(tensor)] for tensor in replaced if id(tensor) in written}))
+        if earlier and VERSION_KEY in earlier.metadata_props:
+            self._obsolete |= data_files(earlier) - data_files(model)
+
+    def _write_with_data(self, model: ir.Model, file: BinaryIO, path: Path, own: set[Path]) -> dict[int, FileTensor]:
+        """Weights in the `own` data files of the model that is being replaced stay where they are."""
+        written: dict[int, FileTensor] = {}
+        pending: dict[int, ir.TensorProtocol] = {}
+        for tensor in filter(_is_large, all_tensors(model)):
+            if isinstance(tensor, FileTensor) and tensor.file in own and tensor.file.is_relative_to(path.parent):
+                written[id(tensor)] = tensor
+            else:
+                pending[id(tensor)] = tensor
+        if pending:
+            names = (f"{path.name}{f'.{number}' if number else ''}.data" for number in itertools.count())
+            data_path = next(path.parent / name for name in names if not os.path.lexists(path.parent / name))
+            with self._create(data_path) as data:
+                for key, tensor in pending.items():
+                    data.write(bytes(-data.tell() % _ALIGNMENT))
+                    written[key] = FileTensor(tensor, data_path, data.tell(), inline=False)
+                    write_tensor(tensor, data)
+
+        def place(tensor: ir.TensorProtocol) -> tuple[Path, int] | None:
+            new = written.get(id(tensor))
+            return None if new is None else (new.file.relative_to(path.parent), new.offset or 0)
+
+        file.write(serialize(model, place).SerializeToString())
+        return written
+
+    @contextlib.contextmanager
+    def _create(self, path: Path) -> Iterator[BinaryIO]:
+        for folder in reversed(path.parents):
+            if not folder.exists():
+                folder.mkdir()
+                self._created.append(folder)
+        with path.open("xb") as file:
+            self._created.append(path)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+
+    @contextlib.contextmanager
+    def _replacement(self, path: Path) -> Iterator[BinaryIO]:
+        if path.exists() and not path.is_file():
+            raise InputError(f"cannot write '{path}': it exists and is not a file")
+        partial = path.parent / f".{secrets.token_hex(6)}.partial"
+        try:
+            with self._create(partial) as file:
+                yield file
+            if path.exists():
+                shutil.copymode(path, partial)
+        except OSError as error:
+            raise InputError(f"cannot write '{path}': {error.strerror or error}") from error
+        self._renames.append((partial, path))
+
+    def _commit(self) -> None:
+        for partial, path in self._renames:
+            partial.replace(path)
+        for model, moved in self._moved:
+            replace_tensors(model, lambda tensor, moved=moved: moved.get(id(tensor)))  # type: ignore[misc]
+        for folder in {file.parent for file in self._obsolete}:
+            for neighbour in filter(None, map(_load_earlier, folder.glob("*.onnx*"))):
+                self._obsolete -= data_files(neighbour)
+        for file in self._obsolete:
+            file.unlink(missing_ok=True)
+
+
+def _load_earlier(path: Path) -> ir.Model | None:
+    # A link is replaced, not followed: the data of its target belongs to someone else.
+    with contextlib.suppress(InputError):
+        return None if path.is_symlink() else load_model(path)
+    return None
+
+
+def _write_whole(model: ir.Model, file: BinaryIO, path: Path) -> dict[int, FileTensor]:
+    values = model.graph.initializers.items()
+    weights = {name: v.const_value for name, v in values if v.const_value is not None and _is_large(v.const_value)}
+    streamed = set(map(id, weights.values()))
+    proto = serialize(model, lambda tensor: (path, 0) if id(tensor) in streamed else None)
+    small = [tensor for tensor in proto.graph.initializer if tensor.name not in weights]
+    proto.graph.ClearField("initializer")
+    proto.graph.initializer.extend(small)
+    offsets = wire.write_with_weights(file, proto, weights)
+    return {id(t): FileTensor(t, path, at, inline=True) for t, at in zip(weights.values(), offsets, strict=True)}

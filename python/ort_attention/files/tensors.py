@@ -1,0 +1,67 @@
+"""Tensors that stay on disk, and the walk over all tensors of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx_ir as ir
+
+# Smaller tensors are shapes, scales and tables, which shape inference and the fuser must be able to read.
+LARGE_BYTES = 1 << 16
+_CHUNK_BYTES = 1 << 24
+
+
+class FileTensor(ir.ExternalTensor):
+    """A range of a file that `load_model` has checked: external data, or weights inside the model's own file.
+
+    The location is absolute. That turns off onnx_ir's checks, which refuse the links in Hugging Face's cache.
+    """
+
+    def __init__(self, like: ir.TensorProtocol, file: Path, offset: int, *, inline: bool) -> None:
+        super().__init__(file, offset, like.nbytes, like.dtype, shape=ir.Shape(like.shape), name=like.name or "")
+        self.file = file
+        self.inline = inline
+
+
+def write_tensor(tensor: ir.TensorProtocol, target: BinaryIO) -> None:
+    if not isinstance(tensor, FileTensor):
+        target.write(tensor.tobytes())
+        return
+    with tensor.file.open("rb") as source:
+        source.seek(tensor.offset or 0)
+        for done in range(0, tensor.nbytes, _CHUNK_BYTES):
+            wanted = min(_CHUNK_BYTES, tensor.nbytes - done)
+            if target.write(source.read(wanted)) != wanted:
+                raise OSError(f"{tensor.file} was cut short while it was being read")
+
+
+def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    """The nodes of the main graph, of local functions and of their subgraphs."""
+    yield from model.graph.all_nodes()
+    for function in model.functions.values():
+        yield from function.all_nodes()
+
+
+def all_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    found: list[ir.TensorProtocol] = []
+    replace_tensors(model, found.append)
+    return iter(found)
+
+
+def replace_tensors(model: ir.Model, replace: Callable[[ir.TensorProtocol], ir.TensorProtocol | None]) -> None:
+    """Offers each initializer and tensor attribute to `replace`, which returns another, or None to keep it."""
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            if value.const_value is not None and (new := replace(value.const_value)) is not None:
+                value.const_value = new
+    for node in all_nodes(model):
+        for name, attribute in list(node.attributes.items()):
+            holds_tensor = attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref()
+            if holds_tensor and (new := replace(attribute.value)) is not None:
+                node.attributes[name] = ir.AttrTensor(name, new)
+
+
+def weight_bytes(model: ir.Model) -> int:
+    return sum(tensor.nbytes for tensor in all_tensors(model) if tensor.dtype != ir.DataType.STRING)

@@ -1,0 +1,33 @@
+"""What a fused model records about itself. These keys are part of the file format."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ort_attention.errors import InputError
+from ort_attention.library import DOMAIN, OPSET, version
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+VERSION_KEY = "ort_attention.version"
+IN_PLACE_KEY = "ort_attention.safe_in_place"
+
+
+def stamp(model: ir.Model, *, safe_in_place: bool) -> None:
+    model.metadata_props[VERSION_KEY] = version()
+    model.metadata_props[IN_PLACE_KEY] = "true" if safe_in_place else "false"
+
+
+def is_safe_in_place(model: ir.Model) -> bool:
+    """Whether each past may be bound to the same preallocated buffer as its present."""
+    return model.metadata_props.get(IN_PLACE_KEY) == "true"
+
+
+def check_opset(model: ir.Model, subject: str = "the model") -> None:
+    if (opset := model.opset_imports.get(DOMAIN, OPSET)) > OPSET:
+        writer = model.metadata_props.get(VERSION_KEY)
+        raise InputError(
+            f"{subject} uses opset {opset} of {DOMAIN}, and this ort-attention knows opset {OPSET}; "
+            f"upgrade to {f'ort-attention {writer} or later' if writer else 'a later ort-attention'}"
+        )
