@@ -1,0 +1,13 @@
+"""Every row of the case table equals the float64 reference, on every backend and in every type."""
+
+import pytest
+
+from tests.ops.backends import TARGETS, on
+from tests.ops.cases import CASES
+from tests.ops.inputs import prepared
+
+
+@on(TARGETS)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.smoke] * c.smoke) for n, c in CASES.items()])
+def test_case(name, target):
+    target.check(*prepared(CASES[name], target.dtype), label=name)
