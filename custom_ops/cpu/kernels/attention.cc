@@ -1,0 +1,130 @@
+// The attention engine: a tiled online softmax, in memory that does not grow with the number of keys.
+//
+// The schedule cuts the problem into tasks. A task prepares its query rows, walks its key tiles, multiplying them in
+// the narrow or the wide way, and writes its rows of the output. Sums are float32.
+#include "cpu/bulk.h"
+#include "cpu/kernels/job.h"
+#include "cpu/kernels/operators.h"
+#include "cpu/machine.h"
+#include "cpu/parallel.h"
+
+namespace oa::cpu::OA_ISA {
+namespace {
+
+constexpr TileLimits kTileLimits{kLanes, kPanelRows, kLanes >= 16 ? 12 : 8};
+
+// Hands out consecutive aligned arrays. With no memory behind it, it just counts their bytes.
+class Carver {
+ public:
+  explicit Carver(char* memory) : memory_(memory) {}
+
+  template <class T>
+  void Take(T*& array, size_t count) {
+    array = memory_ ? reinterpret_cast<T*>(memory_ + bytes_) : nullptr;
+    bytes_ += RoundUp<size_t>(count * sizeof(T), kCacheLine);
+  }
+
+  size_t bytes() const { return bytes_; }
+
+ private:
+  char* memory_;
+  size_t bytes_ = 0;
+};
+
+// Returns the bytes that it takes.
+size_t LayOutWorkspace(const AttentionProblem& p, const Schedule& schedule, char* start, Workspace& memory) {
+  const int rows = PadToLanes(schedule.max_rows);
+  const int query_floats = rows * PadToLanes(p.head_size), value_floats = rows * PadToLanes(p.value_head_size);
+  Carver carver(start);
+  carver.Take(memory.query, rows);
+  carver.Take(memory.head, rows);
+  carver.Take(memory.begin, rows);
+  carver.Take(memory.end, rows);
+  carver.Take(memory.queries, query_floats);
+  carver.Take(memory.sums.max, rows);
+  carver.Take(memory.sums.sum, rows);
+  carver.Take(memory.sums.values, value_floats);
+  carver.Take(memory.key_tiles, 2);
+  carver.Take(memory.walker, KeyWalker::MemoryBytes(p));
+  carver.Take(memory.lane_sums, rows * kLanes);
+  carver.Take(memory.bias, p.bias.data ? kLanes * kMaxTileKeys : 0);
+  carver.Take(memory.scores, Min(rows, kPanelRows) * (kMaxTileKeys + kLanes));
+  if (schedule.any_wide) {
+    carver.Take(memory.panel_queries, query_floats);
+    carver.Take(memory.panel_values, value_floats);
+    carver.Take(memory.packed_keys, kMaxTileKeys * PackedStride(p.head_size));
+    carver.Take(memory.packed_values, kMaxTileKeys * PackedStride(p.value_head_size));
+  }
+  return carver.bytes();
+}
+
+void NumberRows(const Job& job) {
+  const QueryTile& tile = job.task.tile;
+  const Workspace& memory = job.memory;
+  const auto set = [&](int row, int query, int head) {
+    const KeyRange keys = VisibleKeys(job.p.mask, job.sequence, query);
+    memory.query[row] = query;
+    memory.head[row] = head;
+    memory.begin[row] = keys.begin;
+    memory.end[row] = keys.end;
+  };
+  int row = 0;
+  for (int kv_head = tile.kv_head; kv_head < tile.kv_head + tile.kv_heads; ++kv_head) {
+    const int first_head = kv_head * job.p.group() + tile.member;
+    for (int i = 0, query = tile.first_query, member = tile.skipped; i < tile.rows; ++i) {
+      set(row++, query, first_head + member * tile.member_step);
+      if (++member == tile.members) member = 0, ++query;
+    }
+  }
+  for (; row % kLanes; ++row) set(row, memory.query[row - 1], memory.head[row - 1]);
+}
+
+void PrepareQueries(const Job& job) {
+  const AttentionProblem& p = job.p;
+  const QueryTile& tile = job.task.tile;
+  Turn turn(p.rotation, p.type);
+  for (int row = 0; row < job.rows; ++row) {
+    const int query = job.memory.query[row], token = job.sequence.first_token + query;
+    if (p.rotation.width) turn.Select(p.rotation.Row(tile.entry, token, job.sequence.query_position + query));
+    float* to = job.memory.queries + row * job.query_stride();
+    const char* from = ElementAt(p.query.data, p.type, p.query.Offset(tile.entry, token, job.memory.head[row]));
+    PrepareHead(p, from, p.query_norm, turn, to);
+    ApplyScales(p.cache.type, p.cache.key_scale, tile.kv_head + row / tile.rows, p.head_size, to);
+  }
+}
+
+void RunJob(const Job& job, const Schedule& schedule, float* partials) {
+  NumberRows(job);
+  PrepareQueries(job);
+  job.task.tile.narrow ? AttendNarrow(job) : AttendWide(job);
+  if (job.task.splits > 1 && !MergeSplits(job, schedule, partials)) return;
+  if (job.p.qk) WriteQk(job);
+  WriteOutput(job);
+}
+
+}  // namespace
+
+void RunAttention(const AttentionPlan& plan, ThreadPool& pool, Scratch& scratch) {
+  const AttentionProblem& p = plan.problem;
+  // Memory is taken before anything is written, so that running out of it leaves the cache as it was.
+  const Schedule schedule = MakeSchedule(p, kTileLimits, scratch);
+  Workspace counted;
+  const size_t worker_bytes = LayOutWorkspace(p, schedule, nullptr, counted);
+  const size_t workers_bytes = schedule.workers * worker_bytes;
+  const size_t partial_bytes = schedule.partials * PartialFloats(p, schedule) * sizeof(float);
+  char* bytes = static_cast<char*>(scratch.Allocate(workers_bytes + partial_bytes));
+
+  CopyCache(plan.before, p, pool);
+  AppendToCache(p, pool);
+  ClearIdleRows(p);
+  ForEachTask(pool, schedule.workers, schedule.count, [&](int worker, int64_t index) {
+    Workspace memory;
+    LayOutWorkspace(p, schedule, bytes + worker * worker_bytes, memory);
+    const Task& task = schedule.tasks[index];
+    const Job job{p, task, ResolveSequence(p, task.tile.entry), memory, task.tile.rows * task.tile.kv_heads};
+    RunJob(job, schedule, reinterpret_cast<float*>(bytes + workers_bytes));
+  });
+  CopyCache(plan.after, p, pool);
+}
+
+}  // namespace oa::cpu::OA_ISA

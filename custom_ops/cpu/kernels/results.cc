@@ -1,0 +1,75 @@
+// From a task's sums to the output: merging splits, the sink, and the final division.
+#include "cpu/kernels/job.h"
+
+namespace oa::cpu::OA_ISA {
+namespace {
+
+Sums PartialSums(const AttentionProblem& p, const Schedule& schedule, float* partials, int slot) {
+  float* start = partials + slot * PartialFloats(p, schedule);
+  const int rows = PadToLanes(schedule.max_partial_rows);
+  return {start, start + rows, start + 2 * rows};
+}
+
+void CopySums(const Job& job, const Sums& from, const Sums& to) {
+  std::memcpy(to.max, from.max, sizeof(float) * job.rows);
+  std::memcpy(to.sum, from.sum, sizeof(float) * job.rows);
+  std::memcpy(to.values, from.values, sizeof(float) * job.rows * job.value_stride());
+}
+
+void AddSums(const Job& job, const Sums& from, const Sums& to) {
+  const int stride = job.value_stride();
+  for (int row = 0; row < job.rows; ++row) {
+    const Vec max = Splat(Max(from.max[row], to.max[row]));
+    const Vec from_factor = Exp(from.max[row] - Pivot(max)), to_factor = Exp(to.max[row] - Pivot(max));
+    to.max[row] = max[0];
+    to.sum[row] = to.sum[row] * to_factor[0] + from.sum[row] * from_factor[0];
+    for (int i = row * stride; i < (row + 1) * stride; i += kLanes) {
+      Store(to.values + i, MulAdd(Load(from.values + i), from_factor, Load(to.values + i) * to_factor));
+    }
+  }
+}
+
+}  // namespace
+
+size_t PartialFloats(const AttentionProblem& p, const Schedule& schedule) {
+  return 2 * PadToLanes(schedule.max_partial_rows) + schedule.max_partial_rows * PadToLanes(p.value_head_size);
+}
+
+bool MergeSplits(const Job& job, const Schedule& schedule, float* partials) {
+  const Task& task = job.task;
+  const auto slot = [&](int split) { return PartialSums(job.p, schedule, partials, task.first_partial + split); };
+  CopySums(job, job.memory.sums, slot(task.split));
+  if (schedule.finished_splits[task.first_partial].fetch_add(1, std::memory_order_acq_rel) + 1 < task.splits) {
+    return false;
+  }
+  CopySums(job, slot(0), job.memory.sums);
+  for (int split = 1; split < task.splits; ++split) AddSums(job, slot(split), job.memory.sums);
+  return true;
+}
+
+float WeightFactor(const Job& job, int row) {
+  const AttentionProblem& p = job.p;
+  const float max = job.memory.sums.max[row], sum = job.memory.sums.sum[row];
+  if (sum == 0) return 0;
+  if (!p.sinks && !p.zero_sink) return 1 / sum;
+  const float sink = p.sinks ? LoadElement(p.type, p.sinks, job.memory.head[row]) : 0;
+  return 1 / (sum + __builtin_expf(sink - max));
+}
+
+void WriteOutput(const Job& job) {
+  const AttentionProblem& p = job.p;
+  const Workspace& memory = job.memory;
+  const QueryTile& tile = job.task.tile;
+  for (int row = 0; row < job.rows; ++row) {
+    float* values = memory.sums.values + row * job.value_stride();
+    // A row that saw no key may have multiplied its weights of 0 with a NaN that another row sees.
+    const bool empty = memory.sums.sum[row] == 0;
+    const float factor = WeightFactor(job, row);
+    for (int i = 0; i < p.value_head_size; i += kLanes) Store(values + i, empty ? Vec{} : Load(values + i) * factor);
+    ApplyScales(p.cache.type, p.cache.value_scale, tile.kv_head + row / tile.rows, p.value_head_size, values);
+    const int64_t offset = p.output.Offset(tile.entry, job.sequence.first_token + memory.query[row], memory.head[row]);
+    StoreRow(p.type, values, p.value_head_size, ElementAt(p.output.data, p.type, offset));
+  }
+}
+
+}  // namespace oa::cpu::OA_ISA

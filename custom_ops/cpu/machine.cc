@@ -1,0 +1,35 @@
+#include "cpu/machine.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <thread>
+
+namespace oa::cpu {
+
+int HardwareThreads() {
+  static const int threads = std::max(1u, std::thread::hardware_concurrency());
+  return threads;
+}
+
+size_t Level2CacheBytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const long reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (reported > 0) return reported;
+#endif
+  return 512 << 10;
+}
+
+#ifdef __x86_64__
+// Every processor with AVX2 and FMA also has F16C, which older compilers cannot ask about.
+bool CpuHasAvx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+
+bool CpuHasAvx512() {
+  return CpuHasAvx2() && __builtin_cpu_supports("bmi2") && __builtin_cpu_supports("avx512f") &&
+         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+
+bool CpuHasBFloat16Dot() { return __builtin_cpu_supports("avx512bf16"); }
+#endif
+
+}  // namespace oa::cpu

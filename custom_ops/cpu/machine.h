@@ -1,0 +1,17 @@
+// What the kernels need to know about the processor.
+#pragma once
+
+#include <cstddef>
+
+namespace oa::cpu {
+
+inline constexpr int kCacheLine = 64;
+
+int HardwareThreads();
+size_t Level2CacheBytes();
+
+bool CpuHasAvx2();
+bool CpuHasAvx512();
+bool CpuHasBFloat16Dot();
+
+}  // namespace oa::cpu

@@ -1,0 +1,156 @@
+#include "cpu/schedule.h"
+
+#include <algorithm>
+#include <cmath>
+#include <new>
+
+#include "cpu/machine.h"
+#include "cpu/parallel.h"
+
+namespace oa::cpu {
+namespace {
+
+// Enough tasks to balance a large machine, and few enough that a small one does not notice their set-up.
+constexpr int kWantedTiles = 128;
+constexpr int kWantedSplits = 64;
+constexpr int kMinSplitKeys = 256;
+constexpr int kSplitAlignment = 64;
+constexpr int kMaxWideRows = 256;
+constexpr int kMaxNarrowRows = 128;
+
+class Tiler {
+ public:
+  Tiler(const AttentionProblem& p, const TileLimits& limits) : p_(p), limits_(limits), wide_rows_(ChooseWideRows()) {}
+
+  // Calls visit(task) for each query tile, unsplit. A head's tiles stay together, while its keys are in the cache.
+  template <class Visit>
+  void ForEachTile(Visit visit) const {
+    const int step = p_.mask.blocks.rows ? p_.mask.blocks.layouts : 1;
+    for (int entry = 0; entry < p_.batch; ++entry) {
+      const Sequence s = ResolveSequence(p_, entry);
+      if (s.queries == 0) continue;
+      const int together = HeadsTogether(s);
+      for (int kv_head = 0; kv_head < p_.kv_heads; kv_head += together) {
+        for (int member = 0; member < std::min(step, p_.group()); ++member) {
+          QueryTile heads{};
+          heads.entry = entry;
+          heads.kv_head = kv_head;
+          heads.kv_heads = std::min(together, p_.kv_heads - kv_head);
+          heads.member = member;
+          heads.members = CeilDiv(p_.group() - member, step);
+          heads.member_step = step;
+          CutRows(s, heads, visit);
+        }
+      }
+    }
+  }
+
+ private:
+  // More rows share the packing of each key tile, but their queries and sums should leave most of L2 free.
+  int ChooseWideRows() const {
+    const int64_t fitting = Level2CacheBytes() / 4 / (sizeof(float) * (p_.head_size + p_.value_head_size));
+    const int64_t tokens = p_.lengths.first_tokens ? p_.lengths.tokens : int64_t{p_.batch} * p_.query_length;
+    const int64_t rows = std::min<int64_t>({fitting, tokens * p_.heads / kWantedTiles, kMaxWideRows});
+    return RoundUp(static_cast<int>(std::max<int64_t>(rows, 64)), limits_.panel_rows);
+  }
+
+  // Where a token's KV heads lie side by side, as in a paged cache, decode reads them together: memory is slow to
+  // deliver one head's scattered rows.
+  int HeadsTogether(const Sequence& s) const {
+    const int64_t rows = int64_t{s.queries} * p_.group();
+    const bool interleaved = p_.cache.key.head_stride < p_.cache.key.row_stride;
+    if (!interleaved || p_.mask.blocks.rows || rows > limits_.narrow_rows) return 1;
+    return std::min<int>(p_.kv_heads, kMaxNarrowRows / rows);
+  }
+
+  // The last queries come first, because under a causal mask they take the longest.
+  template <class Visit>
+  void CutRows(const Sequence& s, QueryTile tile, Visit& visit) const {
+    for (int end = s.queries, begin; end > 0; end = begin) {
+      begin = 0;
+      if (p_.mask.blocks.rows) begin = std::max(end - 1 - (s.query_position + end - 1) % p_.mask.blocks.block_size, 0);
+      const int64_t rows = int64_t{end - begin} * tile.members;
+      tile.narrow = rows <= limits_.narrow_rows || p_.qk;
+      for (int64_t row = (rows - 1) / wide_rows_ * wide_rows_; row >= 0; row -= wide_rows_) {
+        tile.first_query = begin + static_cast<int>(row / tile.members);
+        tile.skipped = static_cast<int>(row % tile.members);
+        tile.rows = static_cast<int>(std::min<int64_t>(wide_rows_, rows - row));
+        const KeyRange keys{VisibleKeys(p_.mask, s, tile.first_query).begin,
+                            VisibleKeys(p_.mask, s, tile.Query(tile.rows - 1)).end};
+        visit(Task{tile, keys, 0, 1, 0, Cycles(tile, keys)});
+      }
+    }
+  }
+
+  float Cycles(const QueryTile& tile, KeyRange keys) const {
+    constexpr int kSetUpKeys = 16;  // preparing a row and writing its output cost about as much as this many keys
+    const float channels =
+        1.f * (std::max(keys.end - keys.begin, 0) + kSetUpKeys) * tile.kv_heads * (p_.head_size + p_.value_head_size);
+    return channels * tile.rows / (2 * limits_.lanes) + CyclesToMove(channels * RowBytes(p_.cache.type, 2) / 2);
+  }
+
+  const AttentionProblem& p_;
+  const TileLimits& limits_;
+  const int wide_rows_;
+};
+
+// Keys to a split, such that none has much more than its share of `all_cycles`.
+int SplitKeys(const Task& task, double all_cycles) {
+  const double share = all_cycles / kWantedSplits / task.cycles;
+  const int keys = task.keys.end - task.keys.begin;
+  const int splits = std::min(static_cast<int>(std::lround(1 / share)), keys * task.tile.kv_heads / kMinSplitKeys);
+  return splits < 2 ? 0 : RoundUp(CeilDiv(keys, splits), kSplitAlignment);
+}
+
+void AddTask(Schedule& schedule, Task task, int split_keys) {
+  const int rows = task.tile.rows * task.tile.kv_heads;
+  schedule.max_rows = std::max(schedule.max_rows, rows);
+  schedule.any_wide |= !task.tile.narrow;
+  const KeyRange keys = task.keys;
+  if (split_keys == 0 || split_keys >= keys.end - keys.begin) {
+    schedule.tasks[schedule.count++] = task;
+    return;
+  }
+  task.splits = CeilDiv(keys.end - keys.begin, split_keys);
+  task.cycles /= task.splits;
+  task.first_partial = schedule.partials;
+  schedule.partials += task.splits;
+  schedule.max_partial_rows = std::max(schedule.max_partial_rows, rows);
+  for (task.split = 0; task.split < task.splits; ++task.split) {
+    task.keys.begin = keys.begin + task.split * split_keys;
+    task.keys.end = std::min(task.keys.begin + split_keys, keys.end);
+    schedule.tasks[schedule.count++] = task;
+  }
+}
+
+}  // namespace
+
+Schedule MakeSchedule(const AttentionProblem& p, const TileLimits& limits, Scratch& scratch) {
+  const Tiler tiler(p, limits);
+  int64_t tiles = 0;
+  double cycles = 0;
+  tiler.ForEachTile([&](const Task& task) { ++tiles, cycles += task.cycles; });
+  Schedule schedule;
+  if (tiles == 0) return schedule;
+
+  // Rounding gives a split tile at most 4/3 of its share of the splits.
+  constexpr int kMaxPartials = 2 * kWantedSplits;
+  const size_t counter_bytes = kMaxPartials * sizeof(std::atomic<int>);
+  char* memory = static_cast<char*>(scratch.Allocate(counter_bytes + (tiles + kMaxPartials) * sizeof(Task)));
+  schedule.finished_splits = reinterpret_cast<std::atomic<int>*>(memory);
+  schedule.tasks = reinterpret_cast<Task*>(memory + counter_bytes);
+  // Writing `qk` needs a row's final sum, so it keeps the row in one task.
+  tiler.ForEachTile([&](const Task& task) { AddTask(schedule, task, p.qk ? 0 : SplitKeys(task, cycles)); });
+  for (int i = 0; i < schedule.partials; ++i) new (schedule.finished_splits + i) std::atomic<int>(0);
+
+  // The threads end together if the last tasks get ever shorter.
+  schedule.workers = CountWorkers(schedule.count, cycles);
+  if (schedule.any_wide && schedule.workers > 1) {
+    Task* end = schedule.tasks + schedule.count;
+    std::sort(end - std::min<int64_t>(schedule.count, 4 * schedule.workers), end,
+              [](const Task& a, const Task& b) { return a.cycles > b.cycles; });
+  }
+  return schedule;
+}
+
+}  // namespace oa::cpu

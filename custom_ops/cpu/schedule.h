@@ -1,0 +1,58 @@
+// Cuts an attention problem into tasks. The cuts depend on the problem and never on the threads, so results repeat.
+#pragma once
+
+#include <atomic>
+
+#include "core/host.h"
+#include "core/sequence.h"
+
+namespace oa::cpu {
+
+// Query rows that visit the same keys: those of the heads that share a KV head and a block layout, within one block
+// row. They are numbered token by token, so that neighbours see nearly the same keys.
+struct QueryTile {
+  int entry;
+  int kv_head;
+  int kv_heads;     // above 1 in a narrow tile over a cache that interleaves its heads; each has `rows` rows
+  int member;       // the first head's place in its group
+  int members;      // heads to a token
+  int member_step;  // between those heads
+  int first_query;
+  int skipped;  // heads of the first token that belong to the tile before
+  int rows;
+  bool narrow;  // too few rows to fill vectors with, as in decode; or `qk` is wanted, which only that path writes
+
+  OA_SHARED int Query(int row) const { return first_query + (skipped + row) / members; }
+};
+
+struct Task {
+  QueryTile tile;
+  KeyRange keys;
+  // A tile with too much of the work is split by keys. Whichever split ends last merges them all, in order.
+  int split;
+  int splits;
+  int first_partial;  // split i keeps its result in slot first_partial + i
+  float cycles;
+};
+
+struct Schedule {
+  Task* tasks = nullptr;
+  int64_t count = 0;
+  int workers = 1;
+  int max_rows = 0;  // in one task
+  bool any_wide = false;
+  int partials = 0;
+  int max_partial_rows = 0;
+  std::atomic<int>* finished_splits = nullptr;  // at each tile's first_partial
+};
+
+// What the kernels of one instruction set can do.
+struct TileLimits {
+  int lanes;
+  int panel_rows;   // a wide tile works best with a multiple of this
+  int narrow_rows;  // the most for a KV head in a narrow tile
+};
+
+Schedule MakeSchedule(const AttentionProblem& p, const TileLimits& limits, Scratch& scratch);
+
+}  // namespace oa::cpu

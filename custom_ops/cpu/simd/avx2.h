@@ -1,0 +1,43 @@
+// The operations of portable.h for AVX2 with FMA and F16C. Include simd.h, not this file.
+#pragma once
+
+#include <immintrin.h>
+
+namespace oa::cpu::OA_ISA {
+
+inline constexpr int kRegisters = 16;
+inline constexpr bool kFusedMultiplyAdd = true;
+
+OA_INLINE Vec MulAdd(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+OA_INLINE Vec Larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+
+OA_INLINE Vec ZipLow(Vec a, Vec b) {
+  return _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), 0x20);
+}
+
+OA_INLINE Vec ZipHigh(Vec a, Vec b) {
+  return _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), 0x31);
+}
+
+OA_INLINE Vec SwapPairs(Vec a) { return _mm256_permute_ps(a, 0xb1); }
+
+OA_INLINE void StoreSums(float* to, Vec a, Vec b, Vec c, Vec d) {
+  const auto fold = [](Vec x, Vec y) { return _mm256_unpacklo_ps(x, y) + _mm256_unpackhi_ps(x, y); };
+  const Vec halves = fold(fold(a, c), fold(b, d));
+  _mm_storeu_ps(to, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
+}
+
+OA_INLINE void CopyFewBytes(void* to, const void* from, int bytes) { std::memcpy(to, from, bytes); }
+
+OA_INLINE Words Widen(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
+OA_INLINE Ints LoadSignedBytes(const void* from) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))); }
+OA_INLINE Halves LoadSignedBytesAsHalves(const void* from) { return Halves(_mm_cvtepi8_epi16(_mm_loadu_si64(from))); }
+
+OA_INLINE Ints LoadNibbles(const void* from) {
+  return (Load<int32_t>(from) + Ints{}) >> Ints{0, 4, 8, 12, 16, 20, 24, 28} & 15;
+}
+
+OA_INLINE Vec HalfToFloat(Halves half) { return _mm256_cvtph_ps(__m128i(half)); }
+OA_INLINE Halves FloatToHalf(Vec x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+}  // namespace oa::cpu::OA_ISA

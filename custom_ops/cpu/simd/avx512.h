@@ -1,0 +1,62 @@
+// The operations of portable.h for AVX-512 F, BW, DQ and VL. Include simd.h, not this file.
+#pragma once
+
+// GCC 12 warns about the deliberately undefined operands in its own header.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+namespace oa::cpu::OA_ISA {
+
+inline constexpr int kRegisters = 32;
+inline constexpr bool kFusedMultiplyAdd = true;
+
+OA_INLINE Vec MulAdd(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+OA_INLINE Vec Larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+
+OA_INLINE Vec ZipLow(Vec a, Vec b) {
+  return _mm512_permutex2var_ps(a, __m512i(Ints{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}), b);
+}
+
+OA_INLINE Vec ZipHigh(Vec a, Vec b) {
+  return _mm512_permutex2var_ps(a, __m512i(Ints{8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31}), b);
+}
+
+OA_INLINE Vec SwapPairs(Vec a) { return _mm512_permute_ps(a, 0xb1); }
+
+OA_INLINE void StoreSums(float* to, Vec a, Vec b, Vec c, Vec d) {
+  const auto fold = [](Vec x, Vec y) { return _mm512_unpacklo_ps(x, y) + _mm512_unpackhi_ps(x, y); };
+  const Vec quarters = fold(fold(a, c), fold(b, d));
+  const __m256 halves = _mm512_castps512_ps256(quarters) + _mm512_extractf32x8_ps(quarters, 1);
+  _mm_storeu_ps(to, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
+}
+
+OA_INLINE void CopyFewBytes(void* to, const void* from, int bytes) {
+  const __mmask64 mask = _bzhi_u64(~uint64_t{0}, bytes);
+  _mm512_mask_storeu_epi8(to, mask, _mm512_maskz_loadu_epi8(mask, from));
+}
+
+OA_INLINE Words Widen(Halves x) { return Words(_mm512_cvtepu16_epi32(__m256i(x))); }
+OA_INLINE Ints LoadSignedBytes(const void* from) { return Ints(_mm512_cvtepi8_epi32(__m128i(Load<Bytes>(from)))); }
+
+OA_INLINE Halves LoadSignedBytesAsHalves(const void* from) {
+  return Halves(_mm256_cvtepi8_epi16(__m128i(Load<Bytes>(from))));
+}
+
+OA_INLINE Ints LoadNibbles(const void* from) {
+  const __m128i bytes = _mm_loadu_si64(from);
+  const Ints doubled = Ints(_mm512_cvtepu8_epi32(_mm_unpacklo_epi8(bytes, bytes)));
+  return doubled >> Ints{0, 4, 0, 4, 0, 4, 0, 4, 0, 4, 0, 4, 0, 4, 0, 4} & 15;
+}
+
+OA_INLINE Vec HalfToFloat(Halves half) { return _mm512_cvtph_ps(__m256i(half)); }
+OA_INLINE Halves FloatToHalf(Vec x) { return Halves(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+// Each lane of a and b holds two bfloat16 values; both products are added to c. Only if CpuHasBFloat16Dot().
+OA_INLINE Vec MulAddPairs(Vec a, Vec b, Vec c) { return _mm512_dpbf16_ps(c, __m512bh(a), __m512bh(b)); }
+
+}  // namespace oa::cpu::OA_ISA

@@ -1,0 +1,38 @@
+// The operations of portable.h for 64-bit Arm. Include simd.h, not this file.
+#pragma once
+
+#include <arm_neon.h>
+
+namespace oa::cpu::OA_ISA {
+
+inline constexpr int kRegisters = 32;
+inline constexpr bool kFusedMultiplyAdd = true;
+
+OA_INLINE Vec MulAdd(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+OA_INLINE Vec Larger(Vec a, Vec b) { return vmaxq_f32(a, b); }
+OA_INLINE Vec ZipLow(Vec a, Vec b) { return vzip1q_f32(a, b); }
+OA_INLINE Vec ZipHigh(Vec a, Vec b) { return vzip2q_f32(a, b); }
+OA_INLINE Vec SwapPairs(Vec a) { return vrev64q_f32(a); }
+
+OA_INLINE void StoreSums(float* to, Vec a, Vec b, Vec c, Vec d) {
+  vst1q_f32(to, vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)));
+}
+
+OA_INLINE void CopyFewBytes(void* to, const void* from, int bytes) { std::memcpy(to, from, bytes); }
+
+OA_INLINE Words Widen(Halves x) { return vmovl_u16(x); }
+
+OA_INLINE Halves LoadSignedBytesAsHalves(const void* from) {
+  return Halves(vget_low_s16(vmovl_s8(vreinterpret_s8_u32(vdup_n_u32(Load<uint32_t>(from))))));
+}
+
+OA_INLINE Ints LoadSignedBytes(const void* from) { return vmovl_s16(int16x4_t(LoadSignedBytesAsHalves(from))); }
+
+OA_INLINE Ints LoadNibbles(const void* from) {
+  return vshlq_s32(vdupq_n_s32(Load<uint16_t>(from)), Ints{0, -4, -8, -12}) & 15;
+}
+
+OA_INLINE Vec HalfToFloat(Halves half) { return vcvt_f32_f16(vreinterpret_f16_u16(half)); }
+OA_INLINE Halves FloatToHalf(Vec x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
+
+}  // namespace oa::cpu::OA_ISA

@@ -1,0 +1,65 @@
+// The "scalar" target: no intrinsics and no extension of the base instruction set. The compiler lowers the four
+// lanes to whatever that set has. Include simd.h, not this file.
+#pragma once
+
+namespace oa::cpu::OA_ISA {
+
+inline constexpr int kRegisters = 16;
+inline constexpr bool kFusedMultiplyAdd = false;
+
+OA_INLINE Vec MulAdd(Vec a, Vec b, Vec c) { return a * b + c; }
+
+// Either operand may come back if one is NaN.
+OA_INLINE Vec Larger(Vec a, Vec b) { return a > b ? a : b; }
+
+// The lanes of a and b in turn, from their lower or upper halves.
+OA_INLINE Vec ZipLow(Vec a, Vec b) { return Vec{a[0], b[0], a[1], b[1]}; }
+OA_INLINE Vec ZipHigh(Vec a, Vec b) { return Vec{a[2], b[2], a[3], b[3]}; }
+OA_INLINE Vec SwapPairs(Vec a) { return Vec{a[1], a[0], a[3], a[2]}; }
+
+// Writes four floats: the sum of each operand's lanes.
+OA_INLINE void StoreSums(float* to, Vec a, Vec b, Vec c, Vec d) {
+  const Vec ac = ZipLow(a, c) + ZipHigh(a, c), bd = ZipLow(b, d) + ZipHigh(b, d);
+  Store(to, ZipLow(ac, bd) + ZipHigh(ac, bd));
+}
+
+// Copies at most a vector's bytes, and touches no others.
+OA_INLINE void CopyFewBytes(void* to, const void* from, int bytes) { std::memcpy(to, from, bytes); }
+
+OA_INLINE Words Widen(Halves x) { return __builtin_convertvector(x, Words); }
+
+OA_INLINE Ints LoadSignedBytes(const void* from) {
+  const auto* x = static_cast<const int8_t*>(from);
+  return Ints{x[0], x[1], x[2], x[3]};
+}
+
+OA_INLINE Halves LoadSignedBytesAsHalves(const void* from) {
+  return __builtin_convertvector(LoadSignedBytes(from), Halves);
+}
+
+// Two lanes from each byte, the low nibble first.
+OA_INLINE Ints LoadNibbles(const void* from) {
+  const auto* x = static_cast<const uint8_t*>(from);
+  return Ints{x[0], x[0] >> 4, x[1], x[1] >> 4} & 15;
+}
+
+OA_INLINE Vec HalfToFloat(Halves half) {
+  const Words bits = Widen(half);
+  const Ints magnitude = Ints(bits & 0x7fff);
+  const Ints normal = (magnitude << 13) + ((127 - 15) << 23);
+  const Ints finite = magnitude < 0x400 ? Ints(ToFloat(magnitude) * 0x1p-24f) : normal;
+  return Vec(Words(magnitude < 0x7c00 ? finite : normal | 0x7f800000) | (bits & 0x8000) << 16);
+}
+
+// Rounds to the nearest, ties to even.
+OA_INLINE Halves FloatToHalf(Vec x) {
+  const Vec magnitude = Abs(x);
+  const Words bits = Words(magnitude);
+  const Words subnormal = Words(magnitude + 0.5f) - Words(Splat(0.5f));  // the sum's last place is 2^-24
+  const Words normal = (bits - ((127 - 15) << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  const Words finite = magnitude < 0x1p-14f ? subnormal : normal;
+  const Words special = x == x ? Words{} + 0x7c00 : Words{} + 0x7e00;
+  return __builtin_convertvector((magnitude < 0x1p16f ? finite : special) | (Words(x) >> 16 & 0x8000), Halves);
+}
+
+}  // namespace oa::cpu::OA_ISA
