@@ -8,7 +8,9 @@
 namespace oa {
 
 inline constexpr int kMaxHeadSize = 512;
-inline constexpr int64_t kMaxLength = int64_t{1} << 30;  // tokens in one sequence, so that positions fit an int
+inline constexpr int kMaxHeads = 1 << 16;
+inline constexpr int kMaxLength = 1 << 29;        // tokens in one sequence, so that sums of positions fit an int
+inline constexpr int kMaxSparseBlocks = 1 << 16;  // along one side of a layout
 
 // Keys or values: [block, kv head, row, channel]. A block is a batch entry, or a page. Strides count bytes.
 struct CacheView {
@@ -53,12 +55,13 @@ struct KvCache {
 
 // Where the length of each sequence comes from. Read it through ResolveSequence (core/sequence.h).
 struct Lengths {
-  const int32_t* keys = nullptr;          // per entry, T - keys_offset; for a ragged batch, the tokens before the call
-  int keys_offset = 0;                    //
+  const int32_t* keys = nullptr;          // per entry; for a ragged batch, the tokens before the call
+  int keys_offset = 0;                    // T = keys[entry] + keys_offset
   const int32_t* queries = nullptr;       // optional, per entry: how many of the S tokens are real
   const int32_t* first_tokens = nullptr;  // ragged batch only: running sum of new tokens, batch + 1 long
   int tokens = 0;                         // ragged batch only: tokens of all entries
   int total = 0;                          // no entry has more keys; the width of `bias` and `qk`
+  int past_rows = 0;                      // rows of the cache that was passed in
   int sliding_rows = 0;                   // rows of a sliding-window cache that evicts; 0 otherwise
 };
 
@@ -143,7 +146,6 @@ struct AttentionProblem {
 struct CacheCopy {
   enum class Kind : int32_t {
     kNone,
-    kWhole,  // every row
     kPast,   // the rows before the new ones; those after the new ones become zero
     kSlide,  // the rows that a sliding-window cache keeps; those after them become zero
   };
@@ -153,7 +155,7 @@ struct CacheCopy {
 };
 
 // A backend runs `before`, appends the new keys and values, attends, then runs `after`.
-// The batch is not empty, but there may be no queries.
+// The batch is not empty, but there may be no queries, or no keys.
 struct AttentionPlan {
   CacheCopy before;
   AttentionProblem problem;

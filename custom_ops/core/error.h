@@ -25,6 +25,12 @@ std::string ToText(Number number) {
   return std::to_string(number);
 }
 
+// Text from a model, made safe to print.
+inline std::string Quoted(std::string text) {
+  for (char& c : text) c = c >= ' ' && c <= '~' ? c : '?';
+  return "'" + text + "'";
+}
+
 template <class... Parts>
 std::string Join(const Parts&... parts) {
   return (std::string() + ... + ToText(parts));

@@ -28,7 +28,8 @@ struct Rotation {
   Integers ids;
   int64_t batch_stride = 0;  // in rows for kToken, in ids for kIds
 
-  // The table row of a token, or -1 if it lies outside the table.
+  // The table row of a token, or -1 if it lies outside the table. In a ragged batch, `token` counts from the
+  // first token of the whole batch.
   OA_SHARED int64_t Row(int64_t batch, int64_t token, int64_t position) const {
     int64_t row = position;
     if (lookup == Lookup::kToken) row = batch * batch_stride + token;

@@ -11,7 +11,7 @@ enum class SequenceFault : int32_t {
   kKeyCount,     // T is outside [1, total]
   kQueryCount,   // query_seqlens is outside [0, min(S, T)], or the running sum of tokens is out of order
   kPaddedChunk,  // fewer keys than new tokens, outside a first prompt
-  kCacheRows,    // the new rows do not fit the cache
+  kCacheRows,    // the past or the new rows do not fit the cache
   kEvicted,      // a sliding-window cache no longer holds a key that a query needs
 };
 
@@ -82,7 +82,10 @@ OA_SHARED Sequence ResolveSequence(const AttentionProblem& p, int entry) {
       return FaultySequence(SequenceFault::kEvicted);
     }
   }
-  if (s.new_position + s.new_keys - s.origin > p.cache.rows) return FaultySequence(SequenceFault::kCacheRows);
+  const int past_rows = s.new_position - s.origin;
+  if (past_rows > p.lengths.past_rows || past_rows + s.new_keys > p.cache.rows) {
+    return FaultySequence(SequenceFault::kCacheRows);
+  }
   return s;
 }
 
@@ -134,7 +137,6 @@ struct CopiedRows {
 };
 
 OA_SHARED CopiedRows RowsToCopy(const CacheCopy& copy, const AttentionProblem& p, const Sequence& s) {
-  if (copy.kind == CacheCopy::Kind::kWhole) return {0, copy.to_rows, copy.to_rows};
   if (copy.kind == CacheCopy::Kind::kPast) {
     const int past = s.new_position - s.origin;
     return {0, past, past + s.new_keys};

@@ -1,0 +1,26 @@
+// The past and present caches of GroupQueryAttention and SparseAttention: their shapes, and the cheapest plan that
+// gets from one to the other.
+#pragma once
+
+#include "core/operator.h"
+
+namespace oa {
+
+class ContiguousCache {
+ public:
+  // Checks the shapes against `p`, which has its sizes, total length and cache type, and enters the row counts.
+  ContiguousCache(AttentionProblem& p, const Tensor& past_key, const Tensor& past_value, bool sliding);
+
+  // Allocates outputs 1 and 2, where the node has them, and runs the validated problem.
+  void Run(Call& call, const AttentionProblem& p, bool has_present_key, bool has_present_value) const;
+
+ private:
+  Tensor past_key_, past_value_;
+  int past_rows_ = 0;
+  int present_rows_ = 0;
+};
+
+// Whether a call has no token to attend from or to append.
+inline bool IsEmpty(const AttentionProblem& p) { return p.batch == 0 || (p.query_length == 0 && p.key_length == 0); }
+
+}  // namespace oa

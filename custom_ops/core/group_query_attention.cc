@@ -1,0 +1,157 @@
+// GroupQueryAttention: its table, and the validation of a call into an attention problem.
+#include "core/attention_inputs.h"
+#include "core/contiguous_cache.h"
+#include "core/value_checks.h"
+
+namespace oa {
+namespace {
+
+enum Input {
+  kQuery,
+  kKey,
+  kValue,
+  kPastKey,
+  kPastValue,
+  kSeqlensK,
+  kTotalLength,
+  kCos,
+  kSin,
+  kPositionIds,
+  kBias,
+  kSinks,
+  kKeyScale,
+  kValueScale,
+  kQueryNorm,
+  kKeyNorm,
+  kQuerySeqlens,
+  kKeyMask
+};
+enum Output { kOutput, kPresentKey, kPresentValue, kOutputQk };
+
+void DescribeBias(AttentionProblem& p, const Tensor& bias) {
+  if (!bias) return;
+  constexpr char kLayout[] = "(batch or 1, num_heads or 1, tokens, total_sequence_length)";
+  ExpectType(bias, {p.type});
+  ExpectRank(bias, 4, kLayout);
+  const int batch = bias.shape[0] == 1 ? 1 : p.batch, heads = bias.shape[1] == 1 ? 1 : p.heads;
+  ExpectShape(bias, {batch, heads, p.query_length, p.lengths.total}, kLayout);
+  const int64_t matrix = int64_t{p.query_length} * p.lengths.total;
+  p.bias = {bias.data, batch > 1 ? heads * matrix : 0, heads > 1 ? matrix : 0};
+}
+
+class GroupQueryAttention final : public Operator {
+ public:
+  explicit GroupQueryAttention(const Node& node)
+      : attributes_(node),
+        causal_(ReadFlag(node, "causal", true)),
+        sliding_(ReadFlag(node, "sliding_window_cache", false)),
+        zero_sink_(node.Int("smooth_softmax") == 1),
+        cache_bits_(ReadInt(node, "kv_cache_bit_width", 0, 0, 8)),
+        qk_mode_(static_cast<QkOutput>(ReadInt(node, "qk_output", 0, 0, 2))),
+        has_present_key_(node.HasOutput(kPresentKey)),
+        has_present_value_(node.HasOutput(kPresentValue)) {
+    if (!causal_ && attributes_.window >= 0) {
+      Reject("local_window_size must be -1 when causal is 0, but is ", attributes_.window);
+    }
+    if (sliding_ && attributes_.window <= 0) {
+      Reject("local_window_size must be positive when sliding_window_cache is 1, but is ", attributes_.window);
+    }
+    if (attributes_.key_quant != QuantMode::kNone && cache_bits_ != 4 && cache_bits_ != 8) {
+      Reject("kv_cache_bit_width must be 4 or 8 when k_quant_type is set, but is ", cache_bits_);
+    }
+    if (!node.HasOutput(kOutputQk)) {
+      qk_mode_ = QkOutput::kNone;
+    } else if (qk_mode_ == QkOutput::kNone) {
+      Reject("qk_output must be 1 or 2 when the node has the output output_qk, but is 0");
+    }
+  }
+
+  void Run(Call& call) const override {
+    const Tensor query = call.Input(kQuery), past_key = call.Input(kPastKey), past_value = call.Input(kPastValue);
+    AttentionProblem p = DescribeTokens(attributes_, query, call.Input(kKey), call.Input(kValue), /*ragged=*/false);
+    p.mask.causal = causal_;
+    p.zero_sink = zero_sink_;
+    DescribeLengths(p, call, past_key);
+    ExpectBothOrNeither(past_key, past_value);
+    DescribeCacheType(p, attributes_, past_key, past_value, call.Input(kKeyScale), call.Input(kValueScale));
+    CheckCacheBits(p);
+    const ContiguousCache cache(p, past_key, past_value, sliding_);
+    DescribeRotation(p, attributes_, call.Input(kCos), call.Input(kSin), call.Input(kPositionIds), 0);
+    DescribeNorms(p, attributes_, call.Input(kQueryNorm), call.Input(kKeyNorm));
+    DescribeBias(p, call.Input(kBias));
+    DescribeSinks(p, call.Input(kSinks));
+    DescribeKeyMask(p, call.Input(kKeyMask));
+    if (p.sinks) p.zero_sink = false;
+    if (call.CanReadValues() && !IsEmpty(p)) CheckValues(p, "seqlens_k");
+
+    DescribeOutput(p, call, query);
+    p.qk_mode = qk_mode_;
+    if (qk_mode_ != QkOutput::kNone) p.qk = call.Output(kOutputQk, {p.batch, p.heads, p.query_length, p.lengths.total});
+    cache.Run(call, p, has_present_key_, has_present_value_);
+  }
+
+ private:
+  void DescribeLengths(AttentionProblem& p, Call& call, const Tensor& past_key) const {
+    p.lengths.keys = ReadPerEntry(call.Input(kSeqlensK), p.batch);
+    p.lengths.keys_offset = 1;
+    p.lengths.total = ReadTotalLength(call.Input(kTotalLength), p);
+    if (sliding_) ExpectKeysPerQuery(p, "sliding_window_cache");
+    if (const Tensor queries = call.Input(kQuerySeqlens)) {
+      if (!causal_) Reject("query_seqlens needs causal to be 1, but it is 0");
+      Require(past_key, "with query_seqlens");
+      ExpectKeysPerQuery(p, "query_seqlens");
+      p.lengths.queries = ReadPerEntry(queries, p.batch);
+    }
+  }
+
+  void CheckCacheBits(const AttentionProblem& p) const {
+    const int bits = p.cache.type == DataType::kUInt8 ? 4 : 8;
+    if (p.cache.type != p.type && cache_bits_ != bits) {
+      Reject("kv_cache_bit_width must be ", bits, " for a past_key of type ", p.cache.type, ", but is ", cache_bits_);
+    }
+  }
+
+  AttentionAttributes attributes_;
+  bool causal_, sliding_, zero_sink_;
+  int cache_bits_;
+  QkOutput qk_mode_;
+  bool has_present_key_, has_present_value_;
+};
+
+}  // namespace
+
+const OperatorSchema& GroupQueryAttentionSchema() {
+  using Kind = Slot::Kind;
+  static const OperatorSchema schema = {
+      "GroupQueryAttention",
+      {{"query", Kind::kData, true},
+       {"key"},
+       {"value"},
+       {"past_key", Kind::kCache},
+       {"past_value", Kind::kCache},
+       {"seqlens_k", Kind::kOther, true},
+       {"total_sequence_length", Kind::kHost, true},
+       {"cos_cache"},
+       {"sin_cache"},
+       {"position_ids"},
+       {"attention_bias"},
+       {"head_sink"},
+       {"k_scale"},
+       {"v_scale"},
+       {"q_norm_weight"},
+       {"k_norm_weight"},
+       {"query_seqlens"},
+       {"key_mask"}},
+      {{"output", Kind::kData, true},
+       {"present_key", Kind::kCache},
+       {"present_value", Kind::kCache},
+       {"output_qk", Kind::kData}},
+      {"num_heads", "kv_num_heads", "scale", "causal", "local_window_size", "sliding_window_cache", "softcap",
+       "do_rotary", "rotary_interleaved", "smooth_softmax", "qk_output", "k_quant_type", "v_quant_type",
+       "kv_cache_bit_width", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"},
+      /*quantised_cache=*/true,
+      Create<GroupQueryAttention>};
+  return schema;
+}
+
+}  // namespace oa

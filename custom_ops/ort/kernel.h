@@ -1,0 +1,71 @@
+// What ONNX Runtime holds for a node, and the tensors and scratch memory of one run of it.
+#pragma once
+
+#include <vector>
+
+#include "core/operator.h"
+#include "ort/api.h"
+
+namespace oa::ort {
+
+class Kernel {
+ public:
+  Kernel(const OrtApi* api, const OrtKernelInfo* info, const OperatorSchema& schema);
+  Kernel(const Kernel&) = delete;
+  virtual ~Kernel();
+
+  // May run on several threads at once.
+  OrtStatus* Compute(OrtKernelContext* context) const {
+    return api_.Guard(schema_.name, [&] { Run(context); });
+  }
+
+ protected:
+  class ContextCall;
+  virtual void Run(OrtKernelContext* context) const = 0;
+
+  const Api api_;
+  const OperatorSchema& schema_;
+  std::unique_ptr<Operator> operator_;
+  OrtAllocator* allocator_ = nullptr;  // of the provider's device
+};
+
+// The part of a call that is the same on every provider.
+class Kernel::ContextCall : public Call, public Scratch {
+ public:
+  ContextCall(const Kernel& kernel, OrtKernelContext* context)
+      : kernel_(kernel), api_(kernel.api_), context_(context) {}
+  ContextCall(const ContextCall&) = delete;
+
+  Tensor Input(int slot) override;
+  void* Output(int slot, const Shape& shape) override;
+  Scratch& scratch() override { return *this; }
+  void* Allocate(size_t bytes) override;
+
+ protected:
+  ~ContextCall();
+  // Memory of the kernel's allocator.
+  virtual OrtStatus* AllocateBuffer(size_t bytes, void** buffer) = 0;
+
+  const Kernel& kernel_;
+  const Api& api_;
+  OrtKernelContext* context_;
+
+ private:
+  std::vector<void*> buffers_;
+};
+
+// An execution provider that our operators are registered for.
+struct Provider {
+  const char* name;
+  std::unique_ptr<Kernel> (*create)(const OrtApi* api, const OrtKernelInfo* info, const OperatorSchema& schema);
+};
+
+template <class Concrete>
+std::unique_ptr<Kernel> CreateKernel(const OrtApi* api, const OrtKernelInfo* info, const OperatorSchema& schema) {
+  return std::make_unique<Concrete>(api, info, schema);
+}
+
+extern const Provider kCpuProvider;
+extern const Provider kGpuProvider;  // only in a build with a GPU backend
+
+}  // namespace oa::ort

@@ -1,0 +1,121 @@
+// The library's entry point: registers every operator for each provider and each pair of data and cache type.
+#include <cstdio>
+#include <deque>
+#include <map>
+#include <mutex>
+
+#include "ort/kernel.h"
+
+namespace oa::ort {
+namespace {
+
+constexpr char kRegisteredKey[] = "ort_attention.registered";
+
+// Only input 0, the caches and the outputs are typed. ONNX Runtime infers the outputs' types from the first
+// registration that matches, so a node with no past needs cache = data to come first. Shape inference is left
+// out: it crashes 1.20 when an input is skipped.
+struct CustomOp : OrtCustomOp {
+  CustomOp(const OperatorSchema& schema, const Provider& provider, DataType data, DataType cache)
+      : OrtCustomOp{}, schema(schema), provider(provider), data(data), cache(cache) {
+    version = kApiVersion;
+    GetName = [](const OrtCustomOp* op) { return Of(op).schema.name; };
+    GetExecutionProviderType = [](const OrtCustomOp* op) { return Of(op).provider.name; };
+    GetStartVersion = GetEndVersion = [](const OrtCustomOp*) { return kOpset; };
+    GetInputTypeCount = [](const OrtCustomOp* op) { return Of(op).schema.inputs.size(); };
+    GetOutputTypeCount = [](const OrtCustomOp* op) { return Of(op).schema.outputs.size(); };
+    GetInputType = [](const OrtCustomOp* op, size_t i) { return Of(op).TypeOf(Of(op).schema.inputs[i]); };
+    GetOutputType = [](const OrtCustomOp* op, size_t i) { return Of(op).TypeOf(Of(op).schema.outputs[i]); };
+    GetInputCharacteristic = [](const OrtCustomOp* op, size_t i) { return Need(Of(op).schema.inputs[i]); };
+    GetOutputCharacteristic = [](const OrtCustomOp* op, size_t i) { return Need(Of(op).schema.outputs[i]); };
+    GetInputMemoryType = [](const OrtCustomOp* op, size_t i) {
+      return Of(op).schema.inputs[i].kind == Slot::Kind::kHost ? OrtMemTypeCPUInput : OrtMemTypeDefault;
+    };
+    CreateKernelV2 = [](const OrtCustomOp* op, const OrtApi* api, const OrtKernelInfo* info, void** kernel) {
+      const CustomOp& self = Of(op);
+      return Api(api).Guard(self.schema.name,
+                            [&] { *kernel = self.provider.create(api, info, self.schema).release(); });
+    };
+    KernelComputeV2 = [](void* kernel, OrtKernelContext* context) {
+      return static_cast<const Kernel*>(kernel)->Compute(context);
+    };
+    KernelDestroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
+  }
+
+  static const CustomOp& Of(const OrtCustomOp* op) { return *static_cast<const CustomOp*>(op); }
+
+  static OrtCustomOpInputOutputCharacteristic Need(const Slot& slot) {
+    return slot.required ? INPUT_OUTPUT_REQUIRED : INPUT_OUTPUT_OPTIONAL;
+  }
+
+  ONNXTensorElementDataType TypeOf(const Slot& slot) const {
+    if (slot.kind == Slot::Kind::kData) return static_cast<ONNXTensorElementDataType>(data);
+    if (slot.kind == Slot::Kind::kCache) return static_cast<ONNXTensorElementDataType>(cache);
+    return ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
+  }
+
+  const OperatorSchema& schema;
+  const Provider& provider;
+  DataType data, cache;
+};
+
+std::deque<CustomOp> ListOps() {
+  std::vector<const Provider*> providers = {&kCpuProvider};
+#ifdef OA_WITH_GPU
+  providers.push_back(&kGpuProvider);
+#endif
+  std::deque<CustomOp> ops;
+  for (const Provider* provider : providers) {
+    for (const OperatorSchema* schema : AllSchemas()) {
+      for (DataType data : {DataType::kFloat32, DataType::kFloat16, DataType::kBFloat16}) {
+        ops.emplace_back(*schema, *provider, data, data);
+        if (!schema->quantised_cache) continue;
+        for (DataType cache : {DataType::kInt8, DataType::kUInt8, DataType::kFloat8, DataType::kFloat8Fnuz}) {
+          ops.emplace_back(*schema, *provider, data, cache);
+        }
+      }
+    }
+  }
+  return ops;
+}
+
+// Sessions point into a domain and may outlive their options, so each runtime's domain lasts as long as the process.
+OrtCustomOpDomain* DomainFor(const OrtApi* table) {
+  static std::mutex mutex;
+  static const auto& ops = *new std::deque<CustomOp>(ListOps());
+  static auto& domains = *new std::map<const OrtApi*, OrtCustomOpDomain*>;
+  const std::lock_guard lock(mutex);
+  if (const auto found = domains.find(table); found != domains.end()) return found->second;
+  const Api api(table);
+  OrtCustomOpDomain* domain = nullptr;
+  api.Check(api.CreateCustomOpDomain(kDomain, &domain));
+  for (const CustomOp& op : ops) api.Check(api.CustomOpDomain_Add(domain, &op));
+  return domains[table] = domain;
+}
+
+OrtStatus* RefuseOldRuntime(const OrtApiBase* base) {
+  char message[160];
+  std::snprintf(message, sizeof message, "ort-attention needs ONNX Runtime 1.20 or later, but this is %s; upgrade it",
+                base->GetVersionString());
+  // Slot 0 of every version.
+  const auto create_status = *reinterpret_cast<const decltype(Api::CreateStatus)*>(base->GetApi(1));
+  return create_status(ORT_FAIL, message);
+}
+
+}  // namespace
+
+extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
+                                                                               const OrtApiBase* base) {
+  const OrtApi* table = base->GetApi(kApiVersion);
+  if (!table) return RefuseOldRuntime(base);
+  const Api api(table);
+  return api.Guard("ort-attention", [&] {
+    // A second registration on the same options would fail, but only later, when a session is created.
+    int registered = 0;
+    api.Check(api.HasSessionConfigEntry(options, kRegisteredKey, &registered));
+    if (registered) return;
+    api.Check(api.AddCustomOpDomain(options, DomainFor(table)));
+    api.Check(api.AddSessionConfigEntry(options, kRegisteredKey, "1"));
+  });
+}
+
+}  // namespace oa::ort
