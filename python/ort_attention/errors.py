@@ -7,3 +7,9 @@ class InputError(Exception):
 
 class MismatchError(Exception):
     """A rewritten model does not give its original's answers."""
+
+
+def describe_error(error: BaseException) -> str:
+    """The gist of an error from ONNX Runtime, on one line."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text.rpartition("Status Message: ")[2].removeprefix("[ONNXRuntimeError] : ")[:400]

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import importlib
 import os
+import warnings
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 import ort_attention
+from ort_attention import installation
 from ort_attention.errors import InputError
 
 if TYPE_CHECKING:
@@ -20,6 +22,7 @@ OPSET = 1
 # The HIP build needs AMD's runtime to load, so it is a file of its own.
 _FILES = {"cpu": "libort_attention.so", "cuda": "libort_attention.so", "hip": "libort_attention_hip.so"}
 _REGISTERED = "ort_attention.python.registered"
+_NO_CUDA = "this build of ort-attention has no CUDA kernels; reinstall it with nvcc on PATH and ORT_ATTENTION_CUDA=ON"
 
 
 def native() -> ModuleType:
@@ -47,9 +50,7 @@ def get_library_path(backend: str | None = None) -> str:
             raise InputError(f"ORT_ATTENTION_LIBRARY names {override!r}, which is not a file")
         return str(Path(override).absolute())
     if backend == "cuda" and backend not in native().backends:
-        raise InputError(
-            "this build of ort-attention has no CUDA kernels; reinstall it with nvcc on PATH and ORT_ATTENTION_CUDA=ON"
-        )
+        raise InputError(_NO_CUDA)
     name = _FILES[backend or "cpu"]
     # An editable install keeps the sources and the compiled files in different folders of one package.
     for folder in ort_attention.__path__:
@@ -60,9 +61,20 @@ def get_library_path(backend: str | None = None) -> str:
 
 def register(session_options: onnxruntime.SessionOptions) -> onnxruntime.SessionOptions:
     """Makes the operators available to sessions created with these options, and returns them. May be repeated."""
-    try:
-        session_options.get_session_config_entry(_REGISTERED)
-    except RuntimeError:
+    # Options do not say which provider a session will ask for, so this is the last chance to speak up.
+    if installation.CUDA_PROVIDER in installation.onnxruntime().get_available_providers():
+        try:
+            get_library_path("cuda")
+        except InputError as error:
+            warnings.warn(f"fused nodes will run on the CPU: {error}", RuntimeWarning, stacklevel=2)
+    if not _is_registered(session_options):
         session_options.register_custom_ops_library(get_library_path())
         session_options.add_session_config_entry(_REGISTERED, "1")
     return session_options
+
+
+def _is_registered(session_options: onnxruntime.SessionOptions) -> bool:
+    try:
+        return bool(session_options.get_session_config_entry(_REGISTERED))
+    except RuntimeError:
+        return False

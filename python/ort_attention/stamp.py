@@ -19,6 +19,11 @@ def stamp(model: ir.Model, *, safe_in_place: bool) -> None:
     model.metadata_props[IN_PLACE_KEY] = "true" if safe_in_place else "false"
 
 
+def remove_stamp(model: ir.Model) -> None:
+    for key in (VERSION_KEY, IN_PLACE_KEY):
+        model.metadata_props.pop(key, None)
+
+
 def is_safe_in_place(model: ir.Model) -> bool:
     """Whether each past may be bound to the same preallocated buffer as its present."""
     return model.metadata_props.get(IN_PLACE_KEY) == "true"

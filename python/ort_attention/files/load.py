@@ -2,18 +2,64 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from ort_attention.errors import InputError
 from ort_attention.files import wire
-from ort_attention.files.tensors import FileTensor, replace_tensors
+from ort_attention.files.tensors import FileTensor, all_nodes, replace_tensors
 from ort_attention.stamp import check_opset
 
 _LFS_POINTER = b"version https://git-lfs"
+
+ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model
+
+
+def as_model(source: ModelSource) -> ir.Model:
+    """A model that may be changed without changing `source`. A folder must hold just one."""
+    if isinstance(source, str | os.PathLike):
+        return load_model(_only_model(Path(source)))
+    if isinstance(source, bytes):
+        try:
+            source = onnx.ModelProto.FromString(source)
+        except DecodeError as error:
+            raise InputError("the bytes are cut off or are not an ONNX model") from error
+    if isinstance(source, onnx.ModelProto):
+        source = _deserialize(source, "the model")
+    if not isinstance(source, ir.Model):
+        raise TypeError(f"expected a path, bytes, an onnx.ModelProto or an onnx_ir.Model, not {type(source).__name__}")
+    model = source.clone()
+    check_opset(model)
+    _find_external_data(model, None)
+    return model
+
+
+def _only_model(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    if len(models := find_models(path)) > 1:
+        raise InputError(f"'{path}' holds {len(models)} models; name one, such as '{models[0]}'")
+    return models[0]
+
+
+def find_files(folder: Path) -> list[Path]:
+    """The files in a folder and below it, but for hidden ones."""
+    found = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        found += [Path(parent, name) for name in names if not name.startswith(".")]
+    return sorted(found)
+
+
+def find_models(folder: Path) -> list[Path]:
+    if models := [path for path in find_files(folder) if path.suffix.lower() == ".onnx"]:
+        return models
+    raise InputError(f"'{folder}' holds no .onnx file")
 
 
 def load_model(path: str | os.PathLike[str]) -> ir.Model:
@@ -27,32 +73,42 @@ def load_model(path: str | os.PathLike[str]) -> ir.Model:
         raise InputError(f"'{path}' is cut off or is not an ONNX model") from error
     except OSError as error:
         raise InputError(f"'{path}' cannot be read: {error.strerror}") from error
-    # The opset follows the graph in the file, so a cut between the two still parses.
-    if not proto.graph.output or not proto.opset_import:
-        raise InputError(f"'{path}' is cut off or is not an ONNX model: it lacks a graph or an opset")
-    try:
-        model = ir.serde.deserialize_model(proto)
-    except ir.serde.SerdeError as error:
-        raise InputError(f"'{path}' is not a valid ONNX model: {_first_cause(error)}") from error
+    model = _deserialize(proto, f"'{path}'")
     check_opset(model, f"'{path}'")
-
-    data_files: dict[str, Path] = {}
-
-    def find_data(tensor: ir.TensorProtocol) -> FileTensor | None:
-        if not isinstance(tensor, ir.ExternalTensor):
-            return None
-        location = os.fspath(tensor.location)
-        if location not in data_files:
-            data_files[location] = _find_data_file(path, location)
-        return _external_tensor(path, tensor, data_files[location])
-
-    replace_tensors(model, find_data)
+    _find_external_data(model, path)
     for name, place in places.items():
         value = model.graph.initializers[name]
         assert value.const_value is not None
         _check_length(path, value.const_value, len(place))
         value.const_value = FileTensor(value.const_value, path.resolve(), place.start, inline=True)
     return model
+
+
+def _deserialize(proto: onnx.ModelProto, subject: str) -> ir.Model:
+    # The opset follows the graph in the file, so a cut between the two still parses.
+    if not proto.graph.output or not proto.opset_import:
+        raise InputError(f"{subject} is cut off or is not an ONNX model: it lacks a graph or an opset")
+    try:
+        model = ir.serde.deserialize_model(proto)
+    except ir.serde.SerdeError as error:
+        raise InputError(f"{subject} is not a valid ONNX model: {_first_cause(error)}") from error
+    for node in all_nodes(model):
+        for value in filter(None, node.inputs):
+            if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
+                raise InputError(f"{subject} is damaged: nothing in it computes '{value.name}'")
+    return model
+
+
+def _find_external_data(model: ir.Model, path: Path | None) -> None:
+    find_file = functools.cache(_find_data_file)
+
+    def find(tensor: ir.TensorProtocol) -> FileTensor | None:
+        if not isinstance(tensor, ir.ExternalTensor) or isinstance(tensor, FileTensor):
+            return None
+        owner = path or Path(tensor.base_dir, "model")
+        return _external_tensor(owner, tensor, find_file(owner, os.fspath(tensor.location)))
+
+    replace_tensors(model, find)
 
 
 def _first_cause(error: BaseException) -> BaseException:

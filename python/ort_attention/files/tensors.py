@@ -65,3 +65,11 @@ def replace_tensors(model: ir.Model, replace: Callable[[ir.TensorProtocol], ir.T
 
 def weight_bytes(model: ir.Model) -> int:
     return sum(tensor.nbytes for tensor in all_tensors(model) if tensor.dtype != ir.DataType.STRING)
+
+
+def leading_bytes(tensor: ir.TensorProtocol, count: int = 4096) -> bytes:
+    if not isinstance(tensor, FileTensor):
+        return tensor.tobytes()[:count]
+    with tensor.file.open("rb") as source:
+        source.seek(tensor.offset or 0)
+        return source.read(min(count, tensor.nbytes))

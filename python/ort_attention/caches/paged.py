@@ -1,0 +1,178 @@
+"""Turns a fused decoder into one that serves many requests in a call, from a cache of pages."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_attention import runtime
+from ort_attention.caches.nodes import cache_owners, input_names, named_inputs, ordered_inputs
+from ort_attention.errors import InputError
+from ort_attention.generation import Generator
+from ort_attention.generation.prepare import check_decoder, find_logits
+from ort_attention.graphs import Editor, attribute, our_nodes, tidy
+from ort_attention.installation import onnxruntime
+from ort_attention.library import DOMAIN, native
+from ort_attention.signature import Axis, Role, Signature
+from ort_attention.stamp import stamp
+from ort_attention.verification import Check, Verification
+from ort_attention.verification.compare import default_tolerance, largest_difference, precisions
+from ort_attention.verification.feeds import table_rows
+
+_OPERATOR = "PagedAttention"
+_REQUEST_INPUTS: dict[str, list[int | str]] = {
+    "cumulative_sequence_length": ["requests_plus_1"],
+    "past_seqlens": ["requests"],
+    "block_table": ["requests", "pages_per_request"],
+    "attention_metadata": [2],
+}
+_REPLACED_INPUTS = {"past_key", "past_value", "seqlens_k", "total_sequence_length", "key_mask", "position_ids"}
+_PAGE_SIZE = 16
+
+
+def page_cache(fused: ir.Model) -> ir.Model:
+    """The result takes the new tokens of all requests end to end, as a batch of one."""
+    model = fused.clone()
+    signature = Signature(model)
+    owners = cache_owners(model, "a paged cache")
+    check_decoder(signature)
+    if any(node.op_type != "RotaryEmbedding" and node not in owners for node in our_nodes(model)):
+        raise InputError("a paged cache needs every attention layer to have a cache of its own")
+    graph, edit = model.graph, Editor(model.graph, "paged")
+    requests = {name: ir.val(name, ir.DataType.INT32, shape) for name, shape in _REQUEST_INPUTS.items()}
+    graph.inputs.extend(requests.values())
+    replacements = [_replace(node, requests, edit) for node in owners]
+    graph.remove(owners, safe=True)
+    for node in graph:
+        for value in node.outputs:
+            value.shape = None  # they speak of a batch and of lengths that are gone
+    tidy(model)
+
+    for entry in signature.inputs:
+        if entry.role in (Role.TOKENS, Role.POSITIONS):
+            entry.value.shape = ir.Shape(entry.shape({Axis.BATCH: 1, Axis.NEW: "tokens"}))  # type: ignore[dict-item]
+            continue
+        _fold_batch_size(entry.value, edit)
+        if reader := next((node for node in entry.value.consumers() if node not in replacements), None):
+            raise InputError(
+                f"a paged cache needs positions that come from 'position_ids' alone, "
+                f"and '{reader.name}' still reads '{entry.name}'; export the model with that input"
+            )
+        if entry.role == Role.PAST:
+            present = next(value for value in graph.outputs if value.name == entry.present)
+            entry.value.shape = present.shape = ir.Shape(["pages", "page_size", entry.dims[1], entry.dims[3]])
+        else:
+            graph.inputs.remove(entry.value)
+    if (shape := find_logits(fused).shape) is not None:
+        find_logits(model).shape = ir.Shape([1, "tokens", shape[-1]])
+    tidy(model)
+    stamp(model, safe_in_place=False)  # the flag speaks of a contiguous cache
+    return model
+
+
+def _fold_batch_size(value: ir.Value, edit: Editor) -> None:
+    """Exporters read the batch size off any input. It is now 1."""
+    for node in value.consumers():
+        if node.op_type == "Shape" and (attribute(node, "start", 0), attribute(node, "end")) == (0, 1):
+            node.outputs[0].replace_all_uses_with(edit.constant(np.ones(1, np.int64)))
+            assert node.graph is not None
+            node.graph.remove(node, safe=True)
+
+
+def _replace(node: ir.Node, requests: dict[str, ir.Value], edit: Editor) -> ir.Node:
+    old = named_inputs(node)
+    if unknown := sorted(old.keys() - _REPLACED_INPUTS - set(input_names(_OPERATOR))):
+        raise InputError(f"{_OPERATOR} has no '{unknown[0]}', which '{node.name}' needs")
+    inputs = {name: value for name, value in old.items() if name not in _REPLACED_INPUTS} | requests
+    inputs |= {"key_cache": old["past_key"], "value_cache": old["past_value"]}
+    for name in inputs.keys() & {"query", "key", "value"}:
+        inputs[name] = edit.op("Squeeze", inputs[name], [0])
+    for name in inputs.keys() & {"k_scale", "v_scale"}:
+        if attribute(node, f"{name[0]}_quant_type") == "PER_CHANNEL":
+            inputs[name] = edit.op("Reshape", inputs[name], [attribute(node, "kv_num_heads"), 1, -1])
+    for name in inputs.keys() & {"cos_cache", "sin_cache"} if "position_ids" in old else ():
+        inputs[name] = edit.op("Gather", inputs[name], old["position_ids"])
+
+    attended, *caches = edit.node(_OPERATOR, ordered_inputs(_OPERATOR, inputs), 3, DOMAIN, **_attributes(node))
+    attended.type = node.outputs[0].type
+    node.outputs[0].replace_all_uses_with(edit.op("Unsqueeze", attended, [0]))
+    for present, cache in zip(node.outputs[1:3], caches, strict=True):
+        cache.name, cache.type = present.name, present.type
+        present.replace_all_uses_with(cache, replace_graph_outputs=True)
+    replacement = attended.producer()
+    assert replacement is not None
+    return replacement
+
+
+def _attributes(node: ir.Node) -> dict[str, object]:
+    values = {name: attribute(node, name) for name in node.attributes}
+    shared = values.get("qk_norm_epsilon", 1e-6)
+    epsilons = {values.pop(f"{letter}_norm_epsilon", shared) for letter in "qk"}
+    neutral = {
+        "causal": (1,),
+        "smooth_softmax": (-1, 0),
+        "sliding_window_cache": (0,),
+        "qk_output": (0,),
+        "kv_cache_bit_width": (8,),
+    }
+    values = {name: value for name, value in values.items() if value not in neutral.get(name, ())}
+    unknown = sorted(values.keys() - set(native().operators()[_OPERATOR]["attributes"]))
+    if unknown or len(epsilons) > 1:
+        raise InputError(f"{_OPERATOR} has no '{(*unknown, 'k_norm_epsilon')[0]}', which '{node.name}' needs")
+    return values | {"qk_norm_epsilon": epsilons.pop()}
+
+
+def verify_paged(contiguous: ir.Model, paged: ir.Model, result: Verification) -> None:
+    """Serves three requests that overlap, on shuffled pages, and compares each with what it gets alone."""
+    try:
+        onnxruntime()
+    except InputError as error:
+        result.note(str(error))
+        return
+    calls = [(21, 5, 0), (1, 14, 18), (1, 1, 1)]  # new tokens of each request
+    signature, random = Signature(contiguous), np.random.default_rng(0)
+    tokens = signature.find(Role.TOKENS)
+    assert tokens is not None
+    texts = [random.integers(table_rows(tokens.value) or 2, size=sum(sizes)) for sizes in zip(*calls, strict=True)]
+    generator = Generator(contiguous, capacity=2 * _PAGE_SIZE, every_token=True)
+    alone = [generator.prefill(text) for text in texts]
+    del generator
+
+    session = runtime.create_session(paged, runtime.quiet_options())
+    table = random.permutation(2 * len(texts)).reshape(-1, 2)
+    shapes = {p.name: [table.size, _PAGE_SIZE, *p.shape({Axis.BATCH: 1, Axis.PAST: 0})[1::2]] for p in signature.pasts}
+    caches = {past.name: runtime.empty_value(shapes[past.name], past.dtype, "cpu") for past in signature.pasts}
+    tolerance, done = default_tolerance(precisions(contiguous), whole=True), np.zeros(len(texts), int)
+    for sizes in calls:
+        spans = [np.arange(start, start + size) for start, size in zip(done, sizes, strict=True)]
+        by_role = {Role.TOKENS: _join(texts, spans), Role.POSITIONS: np.concatenate(spans)}
+        feeds = {
+            e.name: np.broadcast_to(by_role[e.role], e.shape({Axis.BATCH: 1, Axis.NEW: sum(sizes)})).astype(
+                e.dtype.numpy()
+            )
+            for e in signature.inputs
+            if e.role in by_role
+        }
+        requests = ([0, *itertools.accumulate(sizes)], done, table, [max(sizes), max(done + sizes)])
+        feeds |= {name: np.array(values, np.int32) for name, values in zip(_REQUEST_INPUTS, requests, strict=True)}
+        binding = session.io_binding()
+        for name, value in ({name: runtime.to_value(array) for name, array in feeds.items()} | caches).items():
+            binding.bind_ortvalue_input(name, value)
+        binding.bind_output(name := find_logits(paged).name or "")
+        for past in signature.pasts:
+            binding.bind_ortvalue_output(past.present, caches[past.name])
+        session.run_with_iobinding(binding)
+        found = largest_difference(
+            {name: _join(alone, spans)}, {name: runtime.to_array(binding.get_outputs()[0])[0]}, []
+        )
+        if found:
+            result.checks.append(
+                Check.of("pages", f"requests of {', '.join(map(str, sizes))} tokens", found, tolerance)
+            )
+        done = done + sizes
+
+
+def _join(arrays: list[np.ndarray], spans: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate([array[span] for array, span in zip(arrays, spans, strict=True)])

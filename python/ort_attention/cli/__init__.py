@@ -1,0 +1,88 @@
+"""The `ort-attention` command. Each subcommand is a module with `add_arguments(parser)` and `run(args) -> int`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+
+from ort_attention.cli import terminal
+from ort_attention.errors import InputError, MismatchError, describe_error
+from ort_attention.installation import import_problem
+from ort_attention.library import version
+
+_COMMANDS = {
+    "fuse": ("cli.fuse", "rewrite a model or a folder to use our operators, and verify the result"),
+    "verify": ("cli.verify", "check that two models give the same answers"),
+    "generate": ("cli.generate", "stream text from a decoder"),
+    "bench": ("bench", "time a model before and after fusing, or the operators against ONNX Runtime's"),
+    "unfuse": ("cli.unfuse", "expand our operators into standard ONNX"),
+    "info": ("cli.info", "show versions, instruction sets, GPUs and backends"),
+}
+_EPILOG = """examples:
+  ort-attention fuse smollm2 -o smollm2-fused
+  ort-attention generate smollm2-fused "Why is the sky blue?"
+  ort-attention fuse --help
+
+exit status: 0 done; 1 outputs differ, or --strict left attention unfused; 2 bad input or usage"""
+_DIFFERENT, _BAD_INPUT, _OUR_FAULT, _SIGNALLED = 1, 2, 3, 128
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    # As an exception, a polite kill still removes the files that were being written.
+    earlier_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(_SIGNALLED + number))
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: terminal.warn(str(message))
+            args = _parser(arguments[0] if arguments else "").parse_args(arguments)
+            status = int(args.run(args))
+            sys.stdout.flush()
+            return status
+    except KeyboardInterrupt:
+        return _SIGNALLED + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again as it exits
+        return _SIGNALLED + signal.SIGPIPE
+    except Exception as error:
+        status, message = _explain(error)
+        terminal.fail(message, as_json="--json" in arguments)
+        return status
+    finally:
+        signal.signal(signal.SIGTERM, earlier_handler)
+
+
+def _parser(chosen: str) -> argparse.ArgumentParser:
+    layout = argparse.RawDescriptionHelpFormatter
+    description = "Faster attention for any exported transformer, as an ONNX Runtime plugin."
+    parser = argparse.ArgumentParser("ort-attention", description=description, epilog=_EPILOG, formatter_class=layout)
+    parser.add_argument("--version", action="version", version=version() if chosen == "--version" else "")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, (module_name, summary) in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, formatter_class=layout)
+        # Only the chosen one is imported: that is quicker, and `info` must work where the others cannot.
+        if name == chosen:
+            module = importlib.import_module(f"ort_attention.{module_name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser
+
+
+def _explain(error: Exception) -> tuple[int, str]:
+    if isinstance(error, MismatchError):
+        return _DIFFERENT, str(error)
+    if isinstance(error, InputError | OSError):
+        return _BAD_INPUT, str(error)
+    if isinstance(error, MemoryError):
+        return _BAD_INPUT, f"out of memory. {error}"
+    if isinstance(error, ModuleNotFoundError) and error.name == "onnxruntime":
+        return _BAD_INPUT, import_problem(error)
+    if type(error).__module__.startswith("onnxruntime"):
+        return _BAD_INPUT, f"ONNX Runtime fails: {describe_error(error)}"
+    print(terminal.clean("".join(traceback.format_exception(error)), multiline=True), file=sys.stderr)
+    return _OUR_FAULT, "this is a fault in ort-attention; please report it with the lines above"

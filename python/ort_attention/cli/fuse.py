@@ -1,0 +1,153 @@
+"""`ort-attention fuse`."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+from ort_attention.caches.paged import page_cache, verify_paged
+from ort_attention.caches.quantise import FORMATS, LogitChange, Prompts, measure_change, quantise_cache
+from ort_attention.cli import options, reports, terminal
+from ort_attention.cli.writing import Rewritten, write_all
+from ort_attention.errors import InputError
+from ort_attention.files import load_model
+from ort_attention.files.folders import pair_models, read_text
+from ort_attention.fusing import Fused, rewrite_and_verify
+from ort_attention.generation.text import Text, find_tokenizer
+from ort_attention.signature import Signature
+from ort_attention.verification.checker import Progress
+from ort_attention.verification.compare import Arrays
+
+_CALIBRATION_TOKENS = 512  # longer lines are cut into pieces
+
+
+@dataclasses.dataclass(frozen=True)
+class _Outcome:
+    files: Rewritten
+    fused: Fused
+    change: LogitChange | None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = """examples:
+  ort-attention fuse model.onnx -o fused.onnx
+  ort-attention fuse smollm2 -o smollm2-fused --strict
+  ort-attention fuse smollm2 -o smollm2-int8 --kv-cache int8 --calibrate prompts.txt"""
+    options.add_paths(parser)
+    parser.add_argument("--strict", action="store_true", help="write nothing and exit 1 if any attention is left")
+    options.add_inputs(parser)
+    parser.add_argument("--no-verify", action="store_true", help="do not compare the result with the original")
+    options.add_json(parser)
+    cache = parser.add_argument_group("other forms of the cache; these change the model's inputs")
+    form = cache.add_mutually_exclusive_group()
+    form.add_argument("--static-cache", action="store_true", help="take the length on the device, for CUDA graphs")
+    form.add_argument("--paged", action="store_true", help="keep the cache in pages, for batching servers")
+    cache.add_argument(
+        "--kv-cache", choices=FORMATS, help="store the cache in 8 bits; this changes the answers a little"
+    )
+    cache.add_argument(
+        "--calibrate", type=Path, metavar="PROMPTS.txt", help="typical text for --kv-cache, a prompt a line"
+    )
+    cache.add_argument("--tokenizer", type=Path, metavar="FOLDER", help="for --calibrate, if not the model's folder")
+
+
+def run(args: argparse.Namespace) -> int:
+    if bool(args.kv_cache) != bool(args.calibrate):
+        raise InputError("--kv-cache and --calibrate PROMPTS.txt go together")
+    pairs = pair_models(args.input, args.output)
+    inputs = options.load_inputs(args.inputs)
+    with terminal.progress() as show:
+        outcomes = []
+        for source, target in pairs:
+            progress = functools.partial(lambda name, text: show(f"{name}: {text}"), source.name)
+            outcomes.append(_process(source, target, args, inputs, progress, alone=len(pairs) == 1))
+        if not (objection := _objection(outcomes, args.strict)):
+            show("writing")
+            write_all([outcome.files for outcome in outcomes], args.input, Path(args.output))
+
+    if args.json:
+        models = [_as_json(outcome) for outcome in outcomes]
+        totals = {key: sum(model[key] for model in models) for key in ("fused", "left")}
+        terminal.print_json({"written": not objection, **totals, "models": models})
+    else:
+        for outcome in outcomes:
+            _print(outcome)
+        if not objection:
+            terminal.say(f"Wrote {args.output if args.input.is_dir() else pairs[0][1]}")
+    if objection:
+        terminal.fail(f"nothing was written: {objection}")
+    return int(bool(objection))
+
+
+def _process(
+    source: Path, target: Path, args: argparse.Namespace, inputs: Arrays | None, progress: Progress, *, alone: bool
+) -> _Outcome:
+    progress("reading")
+    original = load_model(source)
+    signature = Signature(original)
+    # Of a folder's models, an option applies to those that it fits.
+    if inputs and not alone and not all(entry.name in inputs for entry in signature.inputs):
+        inputs = None
+    has_cache = alone or bool(signature.pasts)
+    prompts = (
+        _read_prompts(args.calibrate, args.tokenizer or find_tokenizer(source)) if args.kv_cache and has_cache else None
+    )
+
+    verify = not args.no_verify
+    fused = rewrite_and_verify(
+        original, static_cache=args.static_cache, verify=verify, inputs=inputs, progress=progress
+    )
+    model, change = fused.model, None
+    if prompts and not fused.verification.failures:
+        model = quantise_cache(fused.model, args.kv_cache, prompts, progress)
+        progress("measuring the change in the logits")
+        change = measure_change(fused.model, model, prompts)
+    if args.paged and has_cache and not fused.verification.failures:
+        progress("paging the cache")
+        contiguous, model = model, page_cache(model)
+        if verify:
+            verify_paged(contiguous, model, fused.verification)
+    return _Outcome(Rewritten(source, target, original, model), fused, change)
+
+
+def _read_prompts(path: Path, tokenizer: Path) -> Prompts:
+    text = Text(tokenizer)
+    lines = [text.encode(line) for line in read_text(path).splitlines() if line.strip()]
+    pieces = [line[at : at + _CALIBRATION_TOKENS] for line in lines for at in range(0, len(line), _CALIBRATION_TOKENS)]
+    if not (prompts := [piece for piece in pieces if len(piece) > 1]):
+        raise InputError(f"'{path}' has no line of two or more tokens to calibrate on")
+    return prompts
+
+
+def _objection(outcomes: list[_Outcome], strict: bool) -> str | None:
+    if any(outcome.fused.verification.failures for outcome in outcomes):
+        return "the fused model does not match the original"
+    left = sum(layer.kind == "attention" for outcome in outcomes for layer in outcome.fused.report.left)
+    return f"--strict, and {left} of the attention layers could not be fused" if strict and left else None
+
+
+def _as_json(outcome: _Outcome) -> dict[str, Any]:
+    return {
+        "input": str(outcome.files.source),
+        "output": str(outcome.files.target),
+        **reports.report_json(outcome.fused.report),
+        "verification": reports.verification_json(outcome.fused.verification),
+        "logit_change": outcome.change and dataclasses.asdict(outcome.change),
+    }
+
+
+def _print(outcome: _Outcome) -> None:
+    terminal.say(str(outcome.files.source), "bold")
+    reports.print_report(outcome.fused.report)
+    if outcome.fused.report.changed or outcome.fused.verification.checks:
+        reports.print_verdict(outcome.fused.verification)
+    if change := outcome.change:
+        terminal.say(
+            f"On {change.tokens} calibration tokens the 8-bit cache moves logits by {change.mean:.3g} on average and "
+            f"{change.largest:.3g} at most, keeps {change.same_choice:.1%} of the likeliest tokens, and takes "
+            f"perplexity from {change.perplexity_before:.2f} to {change.perplexity_after:.2f}."
+        )
+    terminal.say("")

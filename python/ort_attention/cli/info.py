@@ -1,0 +1,105 @@
+"""`ort-attention info`."""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import importlib.metadata
+import os
+import platform
+from collections.abc import Callable
+from typing import Any
+
+from ort_attention.cli import options, terminal
+from ort_attention.errors import InputError, describe_error
+from ort_attention.installation import onnxruntime, overlap_problem
+from ort_attention.library import DOMAIN, OPSET, get_library_path, native
+
+_CAPABILITY_ATTRIBUTES = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "example:\n  ort-attention info --json"
+    options.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    build, gpus = native(), _gpus()
+    runtime_problem = _problem(onnxruntime)
+    facts = {
+        "version": build.version,
+        "domain": DOMAIN,
+        "opset": OPSET,
+        "operators": list(build.operators()),
+        "library": _problem(get_library_path) or get_library_path(),
+        "python": platform.python_version(),
+        "onnx": importlib.metadata.version("onnx"),
+        "onnxruntime": None if runtime_problem else onnxruntime().__version__,
+        "providers": [] if runtime_problem else onnxruntime().get_available_providers(),
+        "isa": os.environ.get("ORT_ATTENTION_ISA") or build.cpu_isas()[0],
+        "isas": build.cpu_isas(),
+        "cuda_architectures": build.cuda_architectures,
+        "gpus": gpus,
+        "problem": runtime_problem or overlap_problem(),
+    }
+    backends = {name: _backend(name, runtime_problem, bool(gpus)) for name in ("cpu", "cuda", "hip")}
+    if args.json:
+        terminal.print_json(facts | {"backends": backends})
+        return 0
+    rows = [(name.replace("_", " "), ", ".join(v) if isinstance(v, list) else v) for name, v in facts.items() if v]
+    rows += [(f"{name} backend", state["reason"] or "works") for name, state in backends.items()]
+    terminal.print_table(("", ""), rows)
+    return 0
+
+
+def _problem(attempt: Callable[[], object]) -> str | None:
+    try:
+        attempt()
+    except Exception as error:
+        return describe_error(error)
+    return None
+
+
+def _backend(name: str, runtime_problem: str | None, has_gpu: bool) -> dict[str, Any]:
+    not_built = _problem(lambda: get_library_path(name))
+    if name == "hip":
+        reason = "not built" if not_built else "built, but not tried: it needs an execution provider for AMD GPUs"
+    else:
+        no_gpu = "no NVIDIA GPU or driver was found" if name == "cuda" and not has_gpu else None
+        reason = not_built or runtime_problem or no_gpu or _problem(lambda: _try_a_node(name))
+    return {"built": not not_built, "usable": not reason, "reason": reason}
+
+
+def _try_a_node(device: str) -> None:
+    """A quarter turn of one pair of channels. Only a real run shows that driver, runtime and kernels fit together."""
+    import numpy as np
+    import onnx_ir as ir
+
+    from ort_attention import runtime
+
+    arrays = {"x": [[[1, 0]]], "position": [0], "cos": [[0]], "sin": [[1]]}
+    feeds = {name: np.array(data, np.int64 if name == "position" else np.float32) for name, data in arrays.items()}
+    inputs = [ir.val(name, ir.DataType.from_numpy(array.dtype), array.shape) for name, array in feeds.items()]
+    node = ir.node("RotaryEmbedding", inputs, domain=DOMAIN, outputs=[ir.val("y", ir.DataType.FLOAT)])
+    graph = ir.Graph(inputs, node.outputs, nodes=[node], opset_imports={"": 18, DOMAIN: OPSET}, name="info")
+    session = runtime.create_session(ir.Model(graph, ir_version=8), runtime.quiet_options(1), device)
+    if (result := session.run(None, feeds)[0].ravel().tolist()) != [0, 1]:
+        raise InputError(f"a trial rotation gave {result}, not [0, 1]")
+
+
+def _gpus() -> list[str]:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return []
+    count, found = ctypes.c_int(), []
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    for index in range(count.value):
+        device, name, digits = ctypes.c_int(), ctypes.create_string_buffer(256), [ctypes.c_int(), ctypes.c_int()]
+        driver.cuDeviceGet(ctypes.byref(device), index)
+        driver.cuDeviceGetName(name, len(name), device)
+        for digit, attribute in zip(digits, _CAPABILITY_ATTRIBUTES, strict=True):
+            driver.cuDeviceGetAttribute(ctypes.byref(digit), attribute, device)
+        found.append(f"{name.value.decode(errors='replace')} (sm_{digits[0].value}{digits[1].value})")
+    return found

@@ -1,0 +1,53 @@
+"""Arguments that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from ort_attention.errors import InputError
+
+
+def number(kind: Callable[[str], float], least: float, most: float = math.inf) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        if not least <= (value := kind(text)) <= most or not math.isfinite(value):
+            bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+            raise argparse.ArgumentTypeError(f"must be {bounds}, not {text}")
+        return value
+
+    parse.__name__ = kind.__name__  # argparse puts it in its message
+    return parse
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def add_inputs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--inputs", type=Path, metavar="FILE.npz", help="inputs to verify on, by name (numpy.savez)")
+
+
+def add_paths(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("input", type=Path, help="an .onnx file, or a folder as it was exported")
+    parser.add_argument("-o", "--output", required=True, help="a file or folder; it may be the input")
+
+
+def load_inputs(path: Path | None) -> dict[str, np.ndarray] | None:
+    if path is None:
+        return None
+    try:
+        with path.open("rb") as file:
+            archive = np.load(file, allow_pickle=False)
+            if isinstance(archive, np.ndarray):
+                raise InputError(f"'{path}' holds one unnamed array; save named ones with numpy.savez")
+            return dict(archive)
+    except OSError as error:
+        raise InputError(f"'{path}' cannot be read: {error.strerror}") from error
+    except (EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"'{path}' is not an .npz file of numeric arrays") from error

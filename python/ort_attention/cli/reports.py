@@ -1,0 +1,85 @@
+"""Shows what was fused and what was verified, as tables and as JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from ort_attention.cli import terminal
+from ort_attention.rewrite import Report
+from ort_attention.verification import Verification
+
+_LAYER_FIELDS = ("name", "kind", "fused", "operator", "absorbed", "notes", "reason", "hint")
+
+
+def report_json(report: Report) -> dict[str, Any]:
+    return {
+        "fused": len(report.fused),
+        "left": len(report.left),
+        "already_fused": report.already_fused,
+        "safe_in_place": report.in_place,
+        "not_in_place_because": report.in_place_reason,
+        "static_cache": report.static_cache,
+        "layers": [{field: getattr(layer, field) for field in _LAYER_FIELDS} for layer in report.layers],
+    }
+
+
+def verification_json(verification: Verification) -> dict[str, Any]:
+    return {"status": verification.status, **dataclasses.asdict(verification)}
+
+
+def print_report(report: Report) -> None:
+    """Layers with the same outcome share a row."""
+    groups: dict[tuple[str, str], list[int]] = {}
+    for index, layer in enumerate(report.layers):
+        if layer.operator:
+            outcome = layer.operator, "; ".join([", ".join(layer.absorbed) or "attention", *layer.notes])
+        else:
+            outcome = "left alone", f"{layer.name}: {layer.reason}; {layer.hint}"
+        groups.setdefault(outcome, []).append(index)
+    if groups:
+        terminal.print_table(("layers", "now", "absorbed, or why not"), [(_ranges(v), *k) for k, v in groups.items()])
+        terminal.say(f"Fused {len(report.fused)} of {len(report.layers)}.", "yellow" if report.left else "green")
+    elif report.already_fused:
+        terminal.say(f"Already fused ({report.already_fused} nodes).")
+    else:
+        terminal.say("No attention was found.", "yellow")
+    if report.in_place:
+        terminal.say("The cache may be bound in place.")
+    elif report.in_place_reason and report.fused:
+        terminal.say(f"The cache is not safe in place: {report.in_place_reason}.", "yellow")
+
+
+def _ranges(indices: Sequence[int]) -> str:
+    members = set(indices)
+    starts, ends = ([index for index in indices if index + side not in members] for side in (-1, 1))
+    return ", ".join(str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True))
+
+
+def print_checks(verification: Verification) -> None:
+    rows = [
+        (
+            c.scope,
+            c.name,
+            "-" if c.error is None else f"{c.error:.1e}",
+            f"{c.tolerance:.0e}",
+            "ok" if c.passed else "DIFFERS",
+        )
+        for c in verification.checks
+    ]
+    terminal.print_table(("of", "call", "error", "allowed", ""), rows)
+
+
+def print_verdict(verification: Verification) -> None:
+    checks, failures = verification.checks, verification.failures
+    if not checks:
+        terminal.say(f"Unverified: {'; '.join(verification.notes)}.", "yellow")
+        return
+    if failures:
+        terminal.say(f"Different in {len(failures)} of {len(checks)} checks: {failures[0].describe()}.", "red")
+    else:
+        largest = max(check.error or 0 for check in checks)
+        terminal.say(f"Equal in {len(checks)} checks; the largest relative error is {largest:.1e}.", "green")
+    for note in verification.notes:
+        terminal.say(f"Note: {note}.")

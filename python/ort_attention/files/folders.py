@@ -1,0 +1,89 @@
+"""Where the models of an input go, and which other files go along with them."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from ort_attention.errors import InputError
+from ort_attention.files.load import find_files, find_models
+from ort_attention.files.save import Transaction
+
+GENAI_CONFIG = "genai_config.json"
+_OTHER_WEIGHTS = ("*.safetensors", "*.gguf", "*.h5", "*.msgpack", "*.pt", "*.pth", "*.ot", "pytorch_model*.bin")
+
+
+def read_text(path: Path) -> str:
+    try:
+        content = path.read_bytes()
+        return content.decode(json.detect_encoding(content))  # Windows tools add a byte order mark, or write UTF-16
+    except OSError as error:
+        raise InputError(f"'{path}' cannot be read: {error.strerror}") from error
+    except UnicodeError as error:
+        raise InputError(f"'{path}' is not UTF-8 text") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"'{path}' is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"'{path}' holds no JSON object")
+    return content
+
+
+def _is_in_output(path: Path, source: Path, target: Path) -> bool:
+    """An output folder inside the input folder is not input."""
+    inner = target.resolve()
+    return (
+        inner != source.resolve()
+        and inner.is_relative_to(source.resolve())
+        and path.parent.resolve().is_relative_to(inner)
+    )
+
+
+def pair_models(source: Path, output: str) -> list[tuple[Path, Path]]:
+    """Each model to read, and the path to write it to. `output` is a folder if it exists as one or ends in a slash."""
+    target = Path(output)
+    if not source.is_dir():
+        return [(source, target / source.name if target.is_dir() or output.endswith(os.sep) else target)]
+    if target.is_file() or (target.suffix == ".onnx" and not target.is_dir()):
+        raise InputError(f"'{source}' is a folder, so the output must be a folder too, not '{target}'")
+    models = [path for path in find_models(source) if not _is_in_output(path, source, target)]
+    if not models:
+        raise InputError(f"'{source}' holds no .onnx file outside the output folder")
+    return [(path, target / path.relative_to(source)) for path in models]
+
+
+def add_companions(transaction: Transaction, source: Path, target: Path, handled: set[Path]) -> None:
+    """Copies all but the `handled` files and other frameworks' weights: configuration, tokenizer, licence."""
+    if source.resolve() == target.resolve():
+        return
+    for path in find_files(source):
+        skipped = path.resolve() in handled or any(map(path.match, _OTHER_WEIGHTS))
+        if path.is_file() and not skipped and not _is_in_output(path, source, target):
+            transaction.add_copy(path, target / path.relative_to(source))
+
+
+def genai_config(path: Path, libraries: dict[str, str | None]) -> bytes:
+    """onnxruntime-genai's configuration, with each model file set to load its library, or with None no longer ours."""
+    config = read_json(path)
+    parts = config.get("model")
+    for part in parts.values() if isinstance(parts, dict) else ():
+        if not isinstance(part, dict) or part.get("filename") not in libraries:
+            continue
+        library = libraries[part["filename"]]
+        options = part.setdefault("session_options", {})
+        if not isinstance(options, dict):
+            raise InputError(f"'{path}' has session_options that are no JSON object")
+        earlier = options.pop("custom_ops_library", None)
+        if earlier and "libort_attention" not in str(earlier):
+            if library:
+                raise InputError(f"'{path}' already names the custom_ops_library '{earlier}', and can hold only one")
+            options["custom_ops_library"] = earlier
+        elif library:
+            options["custom_ops_library"] = library
+    return json.dumps(config, indent=4, ensure_ascii=False).encode() + b"\n"

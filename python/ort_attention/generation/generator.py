@@ -1,0 +1,182 @@
+"""One sequence through a decoder, with its cache kept on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_attention import runtime
+from ort_attention.errors import InputError, describe_error
+from ort_attention.files import ModelSource, as_model
+from ort_attention.generation.prepare import check_decoder, expose_logits, fix_sizes
+from ort_attention.installation import onnxruntime
+from ort_attention.rewrite import rewrite_model
+from ort_attention.signature import Axis, Role, Signature
+from ort_attention.stamp import is_safe_in_place
+
+# "growing": each call returns a longer copy. "in place": past and present are one buffer. "static": in place, and
+# each decode step has the same shapes and addresses, so that CUDA can replay it as a graph.
+Cache = Literal["growing", "in place", "static"]
+
+_NOT_CAPTURED, _CAPTURED = "-1", "1"
+
+
+class Generator:
+    """Runs the model as it is, fused or not, with the fastest kind of cache that it allows unless `cache` names one."""
+
+    def __init__(
+        self,
+        model: ModelSource,
+        *,
+        capacity: int,
+        device: str = "cpu",
+        threads: int = 0,
+        cache: Cache | None = None,
+        every_token: bool = False,
+    ) -> None:
+        decoder = as_model(model)
+        self.cache = cache or _choose_cache(decoder, device)
+        self.capacity = capacity
+        self.notes: list[str] = []
+        self.device = device
+        self._signature = Signature(decoder)
+        check_decoder(self._signature)
+        self._logits = expose_logits(decoder, last_only=not every_token).name
+        self._every_token = every_token
+        if self._signature.find(Role.USED_LENGTH):
+            fix_sizes(self._signature, {Axis.BATCH: 1, Axis.PAST: capacity, Axis.TOTAL: capacity})
+        self.replays = self.cache == "static" and device == "cuda"
+        self._session = self._create_session(decoder, threads)
+        self._tokens: list[int] = []
+        self._pasts = self._allocate()
+        self._vocabulary = 0
+        self._fixed: _FixedStep | None = None
+
+    def prefill(self, tokens: Sequence[int] | np.ndarray) -> np.ndarray:
+        """Starts a new sequence. Returns the logits after its last token, or with `every_token` after each."""
+        self._tokens = []
+        if self.cache == "growing":
+            self._pasts = self._allocate()
+        return self.extend(tokens)
+
+    def step(self, token: int) -> np.ndarray:
+        return self.extend([token])
+
+    def extend(self, tokens: Sequence[int] | np.ndarray) -> np.ndarray:
+        new = [int(token) for token in np.ravel(tokens)]
+        if not 0 < len(new) <= self.capacity - len(self._tokens):
+            raise InputError(f"cannot add {len(new)} tokens to {len(self._tokens)} in a cache of {self.capacity}")
+        if not self._signature.pasts:
+            logits = self._run(self._feeds(self._tokens + new, 0))[-len(new) :]
+        elif self.cache == "static" and len(new) == 1 and self._tokens:
+            logits = self._run_fixed(self._feeds(new, len(self._tokens), wide=True))
+        else:
+            logits = self._run(self._feeds(new, len(self._tokens)))
+        self._tokens += new
+        return logits if self._every_token else logits[-1]
+
+    def cache_arrays(self) -> dict[str, np.ndarray]:
+        """The rows of each past that are in use."""
+        return {
+            past.name: runtime.to_array(self._pasts[past.name]).take(
+                range(len(self._tokens)), past.axes.index(Axis.PAST)
+            )
+            for past in self._signature.pasts
+        }
+
+    def _create_session(self, decoder: ir.Model, threads: int) -> Any:
+        if self.replays:
+            try:
+                return runtime.create_session(decoder, runtime.quiet_options(threads), self.device, cuda_graph=True)
+            except InputError:
+                raise
+            except Exception as error:  # some other node of the model has no CUDA kernel
+                self.replays = False
+                self.notes.append(f"decode steps are not replayed as a CUDA graph: {describe_error(error)}")
+        return runtime.create_session(decoder, runtime.quiet_options(threads), self.device)
+
+    def _allocate(self) -> dict[str, Any]:
+        rows, device = (0, "cpu") if self.cache == "growing" else (self.capacity, self.device)
+        sizes = {Axis.BATCH: 1, Axis.PAST: rows}
+        return {past.name: runtime.empty_value(past.shape(sizes), past.dtype, device) for past in self._signature.pasts}
+
+    def _feeds(self, tokens: list[int], past: int, *, wide: bool = False) -> dict[str, np.ndarray]:
+        total = past + len(tokens)
+        width = self.capacity if wide or self._signature.find(Role.USED_LENGTH) else total
+        values = {
+            Role.TOKENS: np.array(tokens),
+            Role.POSITIONS: np.arange(past, total),
+            Role.MASK: np.arange(width) < total,
+            Role.USE_CACHE: np.array(past > 0),
+            Role.USED_LENGTH: np.array(total),
+        }
+        sizes = {Axis.BATCH: 1, Axis.NEW: len(tokens), Axis.TOTAL: width}
+        feeds = {}
+        for entry in self._signature.inputs:
+            if entry.role != Role.PAST:
+                shape = entry.shape(sizes)
+                if entry.role == Role.TOKENS and shape[-1] != len(tokens):
+                    raise InputError(f"'{entry.name}' takes exactly {shape[-1]} tokens; export with dynamic lengths")
+                feeds[entry.name] = np.broadcast_to(values[entry.role], shape).astype(entry.dtype.numpy(), order="C")
+        return feeds
+
+    def _bind(self, inputs: dict[str, Any], logits: Any = None) -> Any:
+        binding = self._session.io_binding()
+        for name, value in (inputs | self._pasts).items():
+            binding.bind_ortvalue_input(name, value)
+        binding.bind_output(self._logits) if logits is None else binding.bind_ortvalue_output(self._logits, logits)
+        for past in self._signature.pasts:
+            if self.cache == "growing":
+                binding.bind_output(past.present, self.device)
+            else:
+                binding.bind_ortvalue_output(past.present, self._pasts[past.name])
+        return binding
+
+    def _run_options(self, graph: str) -> Any:
+        options = onnxruntime().RunOptions()
+        if self.replays:
+            options.add_run_config_entry("gpu_graph_id", graph)
+        return options
+
+    def _run(self, feeds: dict[str, np.ndarray]) -> np.ndarray:
+        inputs = {name: runtime.to_value(array, self.device) for name, array in feeds.items()}
+        binding = self._bind(inputs)
+        self._session.run_with_iobinding(binding, self._run_options(_NOT_CAPTURED))
+        logits, *presents = binding.get_outputs()
+        if self.cache == "growing":
+            self._pasts = dict(zip(self._pasts, presents, strict=True))
+        result = np.array(logits.numpy()[0])
+        self._vocabulary = result.shape[-1]
+        return result
+
+    def _run_fixed(self, feeds: dict[str, np.ndarray]) -> np.ndarray:
+        if self._fixed is None:
+            inputs = {name: runtime.to_value(array.copy(), self.device) for name, array in feeds.items()}
+            logits = runtime.empty_value([1, 1, self._vocabulary], ir.DataType.FLOAT, self.device)
+            self._fixed = _FixedStep(inputs, logits, self._bind(inputs, logits), self._run_options(_CAPTURED))
+        for name, array in feeds.items():
+            self._fixed.inputs[name].update_inplace(array)
+        self._session.run_with_iobinding(self._fixed.binding, self._fixed.options)
+        return np.array(self._fixed.logits.numpy()[0])
+
+
+class _FixedStep(NamedTuple):
+    """The buffers of a decode step. A captured graph holds their addresses, so they are refilled, never replaced."""
+
+    inputs: dict[str, Any]
+    logits: Any
+    binding: Any
+    options: Any
+
+
+def _choose_cache(model: ir.Model, device: str) -> Cache:
+    """On a GPU this also gives the model a static cache, if it can have one."""
+    signature = Signature(model)
+    if signature.find(Role.USED_LENGTH):
+        return "static"
+    if not is_safe_in_place(model) or not signature.find(Role.MASK):
+        return "growing"
+    return "static" if device == "cuda" and rewrite_model(model, static_cache=True).static_cache else "in place"

@@ -1,0 +1,71 @@
+"""Edits a decoder, in memory, for generating."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from ort_attention.errors import InputError
+from ort_attention.graphs import Editor, constant_of, tidy
+from ort_attention.signature import Axis, Role, Signature
+
+_END = 2**63 - 1
+_PER_TOKEN = {"Add", "Cast", "Div", "Identity", "Mul", "Tanh"}
+_PROJECTIONS = {"MatMul", "MatMulNBits"}
+
+
+def check_decoder(signature: Signature) -> None:
+    if signature.find(Role.TOKENS) is None:
+        raise InputError("the model takes no 'input_ids', so it is not a text decoder")
+    for entry in signature.inputs:
+        unknown = any(isinstance(dim, str) and axis is None for dim, axis in zip(entry.dims, entry.axes, strict=True))
+        unpaired = entry.role == Role.PAST and entry.present is None
+        wide_mask = entry.role == Role.MASK and len(entry.dims) != 2
+        if entry.role == Role.OTHER or Axis.ENCODER in entry.axes or unknown or unpaired or wide_mask:
+            raise InputError(f"only decoder-only text models can generate; this one also needs '{entry.name}'")
+
+
+def find_logits(model: ir.Model) -> ir.Value:
+    return next((value for value in model.graph.outputs if value.name == "logits"), model.graph.outputs[0])
+
+
+def expose_logits(model: ir.Model, *, last_only: bool) -> ir.Value:
+    """Replaces the logits with a float32 output, which is returned.
+
+    The logits of a whole prompt can take gigabytes, and a fifth of its time, though only the last token's are needed.
+    """
+    logits, edit = find_logits(model), Editor(model.graph, "generation")
+    shape, result = logits.shape, logits
+    if shape is not None and len(shape) != 3:
+        raise InputError(f"'{logits.name}' has shape {shape}, not [batch, tokens, vocabulary]")
+    model.graph.outputs.remove(logits)
+    if last_only and (head := _head(logits)):
+        head[-1].replace_input_with(0, edit.op("Slice", head[-1].inputs[0], [-1], [_END], [1]))
+        for node in head:
+            node.outputs[0].shape = None
+    elif last_only:
+        result = edit.op("Slice", logits, [-1], [_END], [1])
+    result = edit.op("Cast", result, to=ir.DataType.FLOAT)
+    result.dtype = ir.DataType.FLOAT
+    model.graph.outputs.insert(0, result)
+    tidy(model)
+    return result
+
+
+def _head(logits: ir.Value) -> list[ir.Node]:
+    """The nodes from the logits back to the last projection, if each treats every token alike."""
+    chain: list[ir.Node] = []
+    value: ir.Value | None = logits
+    while value is not None and (node := value.producer()) and len(value.uses()) == bool(chain):
+        chain.append(node)
+        if node.op_type in _PROJECTIONS:
+            return chain
+        variable = [x for x in node.inputs if (tensor := constant_of(x)) is None or len(tensor.shape) > 1]
+        value = variable[0] if node.op_type in _PER_TOKEN and len(variable) == 1 else None
+    return []
+
+
+def fix_sizes(signature: Signature, sizes: dict[Axis, int]) -> None:
+    """Lets ONNX Runtime fold the arithmetic on these sizes, which would otherwise need copies from the host."""
+    for entry in signature.inputs:
+        dims = [sizes.get(axis, dim) if axis else dim for dim, axis in zip(entry.dims, entry.axes, strict=True)]
+        entry.value.shape = ir.Shape(dims)

@@ -1,0 +1,65 @@
+"""A drop-in for `onnxruntime.InferenceSession`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ort_attention import runtime
+from ort_attention.files import ModelSource, as_model
+from ort_attention.fusing import fuse
+from ort_attention.installation import CUDA_PROVIDER, onnxruntime
+from ort_attention.library import register
+from ort_attention.stamp import VERSION_KEY
+
+
+class InferenceSession(onnxruntime().InferenceSession):  # type: ignore[misc]
+    """Registers the operators, fuses the model in memory unless it is fused already, and acts like ONNX Runtime's.
+
+    `report` says what was fused, or is None if nothing had to be. If the CUDA provider is asked for and cannot run
+    our nodes, that is an error, not a fall back to the CPU.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: ModelSource,
+        sess_options: Any = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[dict[Any, Any]] | None = None,
+        *,
+        verify: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        wants_cuda = _names_cuda(providers)
+        if wants_cuda:
+            runtime.check_cuda()
+            kwargs["enable_fallback"] = False
+        options = register(sess_options or onnxruntime().SessionOptions())
+
+        model = as_model(path_or_bytes)
+        self.report = None
+        if VERSION_KEY not in model.metadata_props:
+            fused = fuse(model, verify=verify)
+            model, self.report = fused.model, fused.report
+        unchanged = self.report is None or not self.report.changed
+        if unchanged and isinstance(path_or_bytes, str | os.PathLike) and Path(path_or_bytes).is_file():
+            source: bytes | str = os.fspath(path_or_bytes)
+        else:
+            source, self._files = runtime.loadable(model, options)
+
+        super().__init__(source, options, providers, provider_options, **kwargs)
+        if wants_cuda:
+            runtime.check_started_on_cuda(self)
+
+    def set_providers(self, providers: Sequence[Any] | None = None, provider_options: Any = None) -> None:
+        if wants_cuda := _names_cuda(providers):
+            runtime.check_cuda()
+        super().set_providers(providers, provider_options)
+        if wants_cuda:
+            runtime.check_started_on_cuda(self)
+
+
+def _names_cuda(providers: Sequence[Any] | None) -> bool:
+    return any((entry if isinstance(entry, str) else entry[0]) == CUDA_PROVIDER for entry in providers or ())

@@ -1,0 +1,132 @@
+"""Cuts two models at the projections that they share, so that every layer is compared on its own.
+
+A projection's input becomes an output, and its result becomes fixed noise. What is left needs no large weight, errors
+do not grow from layer to layer, and attention sees strong, varied scores whatever the real weights are like.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from ort_attention.files.tensors import leading_bytes
+from ort_attention.graphs import Editor, attribute, constant_of, our_nodes, tidy
+
+_NOISE_ROWS = 61
+_NOISE_TABLES = 4  # of each width, so that Q, K and V differ
+_SMALLEST_WEIGHT = 16  # narrower products compute angles or positions
+_SAMPLED_CHANNELS = 16  # of an activation that no fused node contributes to
+
+
+@dataclass(frozen=True)
+class _Projection:
+    input: ir.Value
+    output: ir.Value
+    width: int
+    dtype: ir.DataType
+    weight: ir.TensorProtocol
+
+
+def isolate_layers(*originals: ir.Model) -> list[ir.Model] | None:
+    """None if the models share no projection."""
+    models = [model.clone() for model in originals]
+    for model in models:
+        if model.functions:
+            passes.InlinePass()(model)
+    found = [{p.output.name: p for node in model.graph if (p := _projection(node))} for model in models]
+    names = [name for name, first in found[0].items() if all(_same(first, other.get(name)) for other in found[1:])]
+    if not names or min(model.opset_imports.get("", 0) for model in models) < 11:
+        return None
+    cuts = [[projections[name] for name in names] for projections in found]
+    attended = set().union(*map(_fed_by_our_nodes, models, cuts))
+    for model, projections in zip(models, cuts, strict=True):
+        _cut(model, projections, attended)
+    return models
+
+
+def _same(first: _Projection, second: _Projection | None) -> bool:
+    if second is None or (first.width, first.dtype) != (second.width, second.dtype):
+        return False
+    return first.weight is second.weight or leading_bytes(first.weight) == leading_bytes(second.weight)
+
+
+def _projection(node: ir.Node) -> _Projection | None:
+    if node.op_type not in ("MatMul", "Gemm", "MatMulNBits", "MatMulInteger") or attribute(node, "transA"):
+        return None
+    x, value = node.inputs[:2]
+    output, transposed, dtype = node.outputs[0], bool(attribute(node, "transB")), None
+    while value is not None and (source := value.producer()) and source.op_type != "Constant":
+        if source.op_type not in ("Cast", "DequantizeLinear", "Identity", "Transpose"):
+            return None
+        transposed ^= source.op_type == "Transpose"
+        dtype = dtype or attribute(source, "to") or (source.op_type == "DequantizeLinear" and _type_of(source, 1))
+        value = source.inputs[0]
+    if x is None or (weight := constant_of(value)) is None:
+        return None
+    if node.op_type == "MatMulNBits":
+        dtype = _type_of(node, 2)
+        return _Projection(x, output, attribute(node, "N"), dtype, weight) if dtype else None
+    if len(weight.shape) != 2 or min(weight.shape.numpy()) < _SMALLEST_WEIGHT:
+        return None
+    width = weight.shape.numpy()[not transposed]
+    if node.op_type == "MatMulInteger":
+        return _dynamically_quantised(x, output, width, weight)
+    dtype = ir.DataType(dtype or weight.dtype)
+    return _Projection(x, output, width, dtype, weight) if dtype.is_floating_point() else None
+
+
+def _type_of(node: ir.Node, index: int) -> ir.DataType | None:
+    tensor = constant_of(node.inputs[index])
+    return None if tensor is None else tensor.dtype
+
+
+def _dynamically_quantised(x: ir.Value, output: ir.Value, width: int, weight: ir.TensorProtocol) -> _Projection | None:
+    """DynamicQuantizeLinear, MatMulInteger, Cast and Mul together are one projection."""
+    for op_type in ("Cast", "Mul"):
+        if [reader.op_type for reader in output.consumers()] != [op_type]:
+            return None
+        output = output.consumers()[0].outputs[0]
+    source = x.producer()
+    if source is None or source.op_type != "DynamicQuantizeLinear" or source.inputs[0] is None:
+        return None
+    return _Projection(source.inputs[0], output, width, ir.DataType.FLOAT, weight)
+
+
+def _fed_by_our_nodes(model: ir.Model, projections: list[_Projection]) -> set[str | None]:
+    ends = {projection.output for projection in projections}
+    reached = {value for node in our_nodes(model) for value in node.outputs}
+    for node in model.graph:
+        if node.op_type != "Shape" and any(value in reached for value in node.inputs):
+            reached.update(value for value in node.outputs if value not in ends)
+    return {projection.output.name for projection in projections if projection.input in reached}
+
+
+def _cut(model: ir.Model, projections: list[_Projection], attended: set[str | None]) -> None:
+    graph, edit = model.graph, Editor(model.graph, "isolated")
+    random = np.random.default_rng(0)
+    tables: dict[tuple[int, ir.DataType, int], ir.Value] = {}
+    noises = []
+    for index, projection in enumerate(projections):
+        name, x = projection.output.name, projection.input
+        probe = edit.op("Identity", x) if name in attended else edit.op("Slice", x, [0], [_SAMPLED_CHANNELS], [-1])
+        probe.name, probe.dtype = f"input of {name}", projection.dtype
+        graph.outputs.append(probe)
+        if projection.output.is_graph_output():
+            graph.outputs.remove(projection.output)
+        if not projection.output.uses():
+            continue
+        if (key := (projection.width, projection.dtype, index % _NOISE_TABLES)) not in tables:
+            table = random.standard_normal((_NOISE_ROWS, projection.width), dtype=np.float32)
+            tables[key] = edit.constant(table.astype(projection.dtype.numpy()))
+        leading = edit.op("Slice", edit.op("Shape", x), [0], [-1])
+        rows = edit.op("Mod", edit.op("Range", 0, edit.op("ReduceProd", leading, keepdims=0), 1), _NOISE_ROWS)
+        noises.append((projection.output, edit.op("Gather", tables[key], edit.op("Reshape", rows, leading))))
+    for output, noise in noises:
+        output.replace_all_uses_with(noise)
+    for value in [value for value in graph.inputs if value.is_initializer() and model.ir_version >= 4]:
+        graph.inputs.remove(value)  # or the weights would stay
+    model.ir_version = max(model.ir_version, 4)
+    tidy(model)

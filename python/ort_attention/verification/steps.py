@@ -1,0 +1,120 @@
+"""Chooses the calls on which two models are compared."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from ort_attention.files.tensors import all_nodes
+from ort_attention.graphs import attribute, constant_of
+from ort_attention.signature import Axis, Role, Signature
+from ort_attention.verification.feeds import Padding, Step
+
+# A short text; then the sizes that images, spectrograms and waveforms need. No two lengths of a step are equal, so
+# that an output's axes can be told apart.
+PROMPT_LENGTHS = (13, 224, 384, 3000, 16000)
+_PAST, _CONTINUED = 19, 7
+_LONG_LENGTHS = (1100, 500, 250, 120, 50)  # many models have a table of 1024, 512, 256 or 128 positions
+_PAST_A_WINDOW = 37
+_LONGEST_PROMPT = 600
+_USUAL_BYTES, _WINDOW_BYTES = 96 << 20, 2 << 30  # of outputs or scores: for any long call, and to get past a window
+_MASK_ARITHMETIC = {"Add", "Sub", "Div", "Mod", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Trilu"}
+
+
+class Plan:
+    def __init__(self, signature: Signature, models: list[ir.Model], *, prompts_only: bool) -> None:
+        nodes = [node for model in models for node in all_nodes(model)]
+        self.windows = sorted({size for node in nodes if (size := _window_of(node)) > 0})
+        self._suspects = sorted({size for node in nodes for size in _possible_windows(node)})
+        self._heads = max((attribute(node, "num_heads", 0) for node in nodes), default=0) or 16
+        self._signature = signature
+        self._fixed = signature.fixed_sizes()
+        symbolic = [(d, a) for e in signature.inputs for d, a in zip(e.dims, e.axes, strict=True) if isinstance(d, str)]
+        self._unknown_dims = len({dim for dim, axis in symbolic if axis is None})
+        if all(axis == Axis.BATCH for _, axis in symbolic) and Axis.TOTAL not in self._fixed:
+            self._fixed.setdefault(Axis.NEW, PROMPT_LENGTHS[0])  # no length can vary, so one will do
+        self._cached = bool(signature.pasts) and not prompts_only
+        self._masked = any(entry.role == Role.MASK for entry in signature.inputs)
+        # These nodes take each length from the mask's sum, and continue a prefill only for a batch of one.
+        self._limited = any(map(_counts_the_mask, all_nodes(models[0])))
+
+    def short_steps(self, length: int) -> list[Step]:
+        phases = [Step(length), *([Step(1, _PAST), Step(_CONTINUED, _PAST)] if self._cached else [])]
+        paddings = [Padding.NONE, *([Padding.LEFT, Padding.RIGHT, Padding.HOLES] if self._masked else [])]
+        steps = [dataclasses.replace(phase, padding=padding) for padding in paddings for phase in phases]
+        if self._unknown_dims > 1:
+            steps.append(Step(length, uneven=True))
+        if length == PROMPT_LENGTHS[0]:
+            steps.append(Step(1, batch=1))
+        return self._fit(steps)
+
+    def long_pasts(self) -> Iterator[list[Step]]:
+        """Groups of steps, longest first. The first that the original accepts is enough."""
+        if not self._cached or Axis.PAST in self._fixed:
+            return
+        per_token = sum(
+            math.prod(dim for dim in past.dims if isinstance(dim, int)) * past.dtype.itemsize
+            for past in self._signature.pasts
+        )
+        for past in self._lengths(math.inf):
+            if past * per_token <= self._budget(past):
+                edges = tuple(window for window in self._suspects + self.windows if window < past) or (past // 2,)
+                steps = [Step(_CONTINUED, past, 1, windows=edges), Step(1, past, 1, windows=edges)]
+                yield self._fit(steps + [Step(_CONTINUED, past, 1, Padding.SPARSE, edges)] * self._masked)
+
+    def long_prompts(self, bytes_per_token: float) -> Iterator[list[Step]]:
+        if Axis.NEW in self._fixed or Axis.TOTAL in self._fixed:
+            return
+        has_long_past = self._cached and Axis.PAST not in self._fixed
+        for length in self._lengths(_LONGEST_PROMPT if has_long_past else math.inf):
+            if max(length * bytes_per_token, 4 * self._heads * length**2) <= self._budget(length):
+                yield self._fit([Step(length, batch=1)])
+
+    def _lengths(self, most: float) -> list[int]:
+        lengths = {*_LONG_LENGTHS, *(window + _PAST_A_WINDOW for window in self.windows + self._suspects)}
+        lengths |= {window + _CONTINUED for window in self.windows}  # for a position table that ends soon after
+        return sorted((length for length in lengths if _LONG_LENGTHS[-1] <= length <= most), reverse=True)
+
+    def _budget(self, length: int) -> int:
+        return _WINDOW_BYTES if any(0 < length - window <= _PAST_A_WINDOW for window in self.windows) else _USUAL_BYTES
+
+    def _fit(self, steps: list[Step]) -> list[Step]:
+        """Bends steps to the sizes that the model fixes, and drops those that it gives no meaning."""
+        fitted = []
+        for step in steps:
+            past = self._fixed.get(Axis.PAST, step.past)
+            new = self._fixed.get(Axis.NEW, max(self._fixed.get(Axis.TOTAL, past + step.new) - past, 1))
+            batch = self._fixed.get(Axis.BATCH, 1 if self._limited and past and new > 1 else step.batch)
+            if not self._limited or step.padding == Padding.NONE or (step.padding == Padding.RIGHT and not past):
+                fitted.append(dataclasses.replace(step, past=past, new=new, batch=batch))
+        return list(dict.fromkeys(fitted))
+
+
+def _window_of(node: ir.Node) -> int:
+    return int(attribute(node, "local_window_size", attribute(node, "left_window_size", -1) + 1))
+
+
+def _possible_windows(node: ir.Node) -> Iterator[int]:
+    """Integers in index arithmetic. Trying them finds a window that the fuser overlooked."""
+    for value in node.inputs if node.op_type in _MASK_ARITHMETIC else ():
+        tensor = constant_of(value)
+        if tensor is not None and tensor.size == 1 and tensor.dtype.is_integer():
+            if 4 <= (size := abs(int(tensor.numpy().item()))) <= 1 << 17:
+                yield size
+
+
+def _counts_the_mask(node: ir.Node) -> bool:
+    if node.op_type not in ("GroupQueryAttention", "SparseAttention") or len(node.inputs) < 6:
+        return False
+    if node.domain == "com.microsoft":
+        return True
+    lengths = [node.inputs[5 if node.op_type == "GroupQueryAttention" else 8]]
+    for _ in range(6):
+        sources = [source for value in lengths if value is not None and (source := value.producer())]
+        if any(source.op_type == "ReduceSum" for source in sources):
+            return True
+        lengths = [value for source in sources if source.op_type != "Shape" for value in source.inputs]
+    return False
