@@ -42,9 +42,7 @@ def from_csr(block_row_indices: ArrayLike, block_col_indices: ArrayLike) -> NDAr
     for layout, offsets in enumerate(rows):
         counts = np.diff(offsets)
         if offsets[0] != 0 or (counts < 0).any() or offsets[-1] > cols.shape[1]:
-            raise ValueError(
-                f"block_row_indices[{layout}] must rise from 0 to at most {cols.shape[1]}; got {np.array2string(offsets)}"
-            )
+            raise ValueError(f"block_row_indices[{layout}] must rise from 0 to at most {cols.shape[1]}; got {offsets}")
         used = cols[layout, : offsets[-1]]
         if (outside := used[(used < 0) | (used >= blocks)]).size:
             raise ValueError(f"block_col_indices[{layout}] must lie in [0, {blocks}); got {outside[0]}")

@@ -79,17 +79,11 @@ class Target:
         return results
 
 
-def bind(session, inputs, outputs):
-    """Binds `memory.Tensor`s by address, the one way that works for every type, device and release."""
-    binding = session.io_binding()
-    for tensors, method in ((inputs, binding.bind_input), (outputs, binding.bind_output)):
-        for name, tensor in tensors.items():
-            method(name, tensor.device, 0, onnx_type(tensor.dtype), list(tensor.shape), tensor.address)
-    return binding
-
-
 class Run:
-    """A call's tensors in the target's memory, bound to a session. `expected` gives the outputs' shapes."""
+    """A call's tensors in the target's memory, bound to a session.
+
+    `expected` gives the outputs' shapes. ONNX Runtime allocates those that it lacks.
+    """
 
     def __init__(self, target, call, expected, session=None):
         self.target, self.call = target, call
@@ -107,7 +101,22 @@ class Run:
             dtype, (*leading, channels) = call.output_type(name), wanted.value.shape
             channels = (channels + 1) // 2 if dtype == codes.INT4 else channels
             self.outputs[name] = self._tensor(name, (*leading, channels), dtype, writable=True)
-        self.binding = bind(self.session, self.inputs, {name: self.outputs[name] for name in call.outputs})
+        self.bind()
+
+    def bind(self):
+        """Binds by address, the one way that works for every type, device and release."""
+
+        def arguments(name, tensor):
+            return name, tensor.device, 0, onnx_type(tensor.dtype), list(tensor.shape), tensor.address
+
+        self.binding = self.session.io_binding()
+        for name, tensor in self.inputs.items():
+            self.binding.bind_input(*arguments(name, tensor))
+        for name in self.call.outputs:
+            if name in self.outputs:
+                self.binding.bind_output(*arguments(name, self.outputs[name]))
+            else:
+                self.binding.bind_output(name, self.target.device)
 
     def _tensor(self, name, shape, dtype, writable):
         place = memory.HostMemory if name in HOST_INPUTS else self.target.memory

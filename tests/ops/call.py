@@ -18,7 +18,7 @@ INPUTS = {
     ),
     SPARSE: (
         *("query", "key", "value", "past_key", "past_value", "block_row_indices", "block_col_indices"),
-        *("total_sequence_length", "key_total_sequence_lengths", "cos_cache", "sin_cache"),
+        *("total_sequence_length", "key_total_sequence_lengths", "cos_cache", "sin_cache", "key_mask"),
     ),
     PAGED: (
         *("query", "key", "value", "key_cache", "value_cache", "cumulative_sequence_length", "past_seqlens"),
@@ -94,4 +94,8 @@ class Call:
 
     def model(self):
         inputs = {name: array.dtype for name, array in self.inputs.items()}
-        return make_model([self.node()], inputs, {name: self.output_type(name) for name in self.outputs})
+        model = make_model([self.node()], inputs, {name: self.output_type(name) for name in self.outputs})
+        if self.domain != DOMAIN:  # ONNX Runtime's own PagedAttention must know its inputs' ranks
+            for value, array in zip(model.graph.input, self.inputs.values(), strict=True):
+                value.type.CopyFrom(helper.make_tensor_type_proto(onnx_type(array.dtype), [None] * array.ndim))
+        return model

@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import ml_dtypes
 import numpy as np
@@ -28,8 +28,18 @@ class Draw:
 
 
 @dataclass(frozen=True)
-class Rotary:
-    name: str
+class Case:
+    name: str  # seeds the data
+    misaligned: bool = False
+    smoke: bool = False
+
+    def __str__(self):
+        changed = [f.name for f in fields(self)[1:] if getattr(self, f.name) != f.default]
+        return f"{self.name}({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+
+
+@dataclass(frozen=True)
+class Rotary(Case):
     batch: int = 2
     tokens: int = 5
     heads: int = 3
@@ -42,8 +52,6 @@ class Rotary:
     positions: str = "ids"
     id_type: type = np.int64
     infer_heads: bool = False
-    misaligned: bool = False
-    smoke: bool = False
 
     def call(self, dtype):
         draw, half = Draw(self.name, dtype), (self.width or self.head_size) // 2
@@ -72,10 +80,9 @@ class Rotary:
 
 
 @dataclass(frozen=True)
-class Attention:
+class Attention(Case):
     """A GroupQueryAttention call; a SparseAttention call with `block`; a PagedAttention call with `page`."""
 
-    name: str
     new: int = 1  # S
     past: tuple = (0,)  # P of each entry
     real: tuple | None = None  # each entry's real tokens: `query_seqlens`, a ragged batch, or with `padded`, T
@@ -116,8 +123,6 @@ class Attention:
     slot_mapping: bool = False
     metadata: bool = True
     poison: bool = True  # NaN in every slot and token that must not reach the output
-    misaligned: bool = False
-    smoke: bool = False
 
     @property
     def op(self):
@@ -226,6 +231,8 @@ class Attention:
         if self.rotary is not None:
             half, rows = (self.rotary or self.head_size) // 2, max(self.total, self.new)
             leading = {"tables": (self.batch, self.new), "shared_tables": (1, self.new)}.get(self.positions, (rows,))
+            if self.page and self.positions:
+                leading = 1, (self.lengths - self.past).sum()
             inputs |= draw.tables(*leading, half)
             if self.positions in ("int64", "int32"):
                 inputs["position_ids"] = draw.rng.integers(rows, size=(self.batch, self.new)).astype(self.positions)
@@ -304,7 +311,7 @@ class Attention:
 
     def _pages(self, draw, tokens):
         new = self.lengths - np.array(self.past, np.int32)
-        width = -(-(self.total + self.spare) // self.page)
+        width = -(-self.capacity // self.page)
         table = draw.rng.permutation(self.batch * width + 2)[2:].reshape(self.batch, width).astype(np.int32)
         table[:, : self.shared_pages] = table[0, : self.shared_pages]
         if not self.total_is_capacity:
@@ -324,7 +331,7 @@ class Attention:
             slots = table[entry, position // self.page] * self.page + position % self.page
             inputs["slot_mapping"] = np.where(draw.rng.random(len(slots)) < 0.25, -1, slots).astype(np.int32)
         if self.metadata:
-            bounds = (self.new, self.total + self.spare) if self.total_is_capacity else (new.max(), self.lengths.max())
+            bounds = (self.new, self.capacity) if self.total_is_capacity else (new.max(), self.lengths.max())
             inputs["attention_metadata"] = np.array(bounds, np.int32)
         return inputs
 

@@ -164,7 +164,7 @@ def _norm_and_rotate(call, x, which, entry, position):
         return x, magnitude
     tables = call.inputs["cos_cache"], call.inputs["sin_cache"]
     if tables[0].ndim == 3:
-        rows = entry.index % len(tables[0]), slice(len(x))
+        rows = entry.index % len(tables[0]), (entry.first_token or 0) + np.arange(len(x))
     elif "position_ids" in call.inputs:
         rows = call.inputs["position_ids"][entry.index, : len(x)]
     else:

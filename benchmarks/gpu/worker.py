@@ -1,0 +1,35 @@
+"""Rows run in a process of their own, so that a GPU fault or a hang costs one row and not the run."""
+
+from __future__ import annotations
+
+import importlib
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+
+def _in_worker(function: str, *arguments: Any) -> Any:
+    return getattr(importlib.import_module("benchmarks.gpu.measure"), function)(*arguments)
+
+
+class Worker:
+    """Calls the functions of `measure` in another process, and replaces that process when one fails."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._pool: ProcessPoolExecutor | None = None
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        try:
+            return self._pool.submit(_in_worker, function, *arguments).result(self._timeout)
+        except BaseException:
+            for process in multiprocessing.active_children():
+                process.kill()
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown()
+        self._pool = None

@@ -1,0 +1,133 @@
+"""Memory grows linearly with the length, stays flat under load, and running out of it is survivable."""
+
+import gc
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.ops import memory, reference
+from tests.ops.backends import CPU, EACH_BACKEND, EACH_DEVICE, Run, gpu_only, on, session_options
+from tests.ops.call import OUTPUTS
+from tests.ops.inputs import Attention, prepared
+from tests.ops.tolerance import FP16, TF32
+
+MIB = 2**20
+pytestmark = pytest.mark.skipif(
+    "asan" in os.environ.get("LD_PRELOAD", ""), reason="AddressSanitizer holds on to freed memory"
+)
+
+# The new tokens grow with the length, so that anything of the size queries x keys grows a hundredfold.
+PATHS = {
+    "dense": {},
+    "softcap_and_sinks": {"softcap": 30.0, "sinks": "heads"},
+    "window": {"window": 4096},
+    "key_mask": {"mask": "holes"},
+    "bias": {"bias": "random", "causal": False},
+    "norm_and_rotary": {"norm": True, "rotary": 0, "packed": True},
+    "no_present": {"cache": "unreturned"},
+    "sliding": {"cache": "sliding", "window": 1024},
+    "int8": {"quantised": "int8"},
+    "sparse": {"block": 128},
+    "paged": {"page": 16},
+}
+
+
+def long_run(target, options, tokens, make_session):
+    """A call of `tokens` in all, with its outputs preallocated so that only extra memory is left to count."""
+    new = tokens // (200 if "bias" in options else 40)
+    head_size = 64 if target.on_gpu else 16
+    case = Attention("long", new=new, past=(tokens - new,), heads=1, kv_heads=1, head_size=head_size, poison=False)
+    call = replace(case, **options).call(target.dtype)
+    shapes = {"output": (*call.inputs["query"].shape[:-1], head_size)} | dict.fromkeys(call.outputs[1:])
+    expected = {name: shape and reference.Expected(np.broadcast_to(0.0, shape), None) for name, shape in shapes.items()}
+    return Run(target, call, expected, make_session(call.model()))
+
+
+def resident(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+@on([CPU, replace(CPU, precision=FP16)])
+@pytest.mark.parametrize("path", PATHS)
+def test_extra_host_memory_is_linear(path, target):
+    def extra(tokens):
+        options = session_options()
+        options.enable_cpu_mem_arena = False
+        run = long_run(target, PATHS[path], tokens, lambda model: target.session(model, options))
+        try:
+            Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        except OSError:
+            pytest.skip("this system cannot reset a process's peak memory")
+        before = resident("VmRSS")
+        run.launch()
+        return resident("VmHWM") - before
+
+    # Less than the floor hides in pages that the process already has. One byte a score would be 30 MiB or more.
+    assert extra(80_000) <= 10 * max(extra(8_000), 2 * MIB)
+
+
+@on(gpu_only(EACH_BACKEND) + [replace(target, precision=TF32) for target in gpu_only(EACH_DEVICE)])
+@pytest.mark.parametrize("path", PATHS)
+def test_extra_device_memory_is_linear(path, target):
+    def fits(tokens, limit):
+        arena = {"gpu_mem_limit": str(limit), "arena_extend_strategy": "kSameAsRequested"}
+        try:
+            long_run(target, PATHS[path], tokens, lambda model: target.session(model, **arena)).launch()
+        except Exception as error:
+            assert "memory" in str(error)
+            return False
+        return True
+
+    needed = next(limit for limit in (MIB << shift for shift in range(1, 10)) if fits(8_000, limit))
+    assert fits(80_000, 10 * needed)
+
+
+def assert_flat(target, repeat, count, slack):
+    if target.on_gpu and "PYTEST_XDIST_WORKER" in os.environ:
+        pytest.skip("other workers change how much GPU memory is free")
+
+    def used():
+        gc.collect()
+        return np.array([resident("VmRSS"), -memory.free_gpu_bytes() if target.on_gpu else 0])
+
+    for step in range(count // 10):
+        repeat(step)
+    before = used()
+    for step in range(count):
+        repeat(step)
+    assert (used() - before).max() <= slack
+
+
+@on(EACH_DEVICE)
+def test_100_000_decode_steps_leave_memory_flat(target):
+    call, expected = prepared(Attention("steps", past=(63,), heads=2, kv_heads=1, rotary=0, poison=False), target.dtype)
+    run = Run(target, call, expected)
+
+    def step(index):
+        if index % 100 == 0:
+            run.inputs["seqlens_k"].write(np.array([index // 100 % 64], np.int32))
+        run.session.run_with_iobinding(run.binding)
+
+    assert_flat(target, step, 100_000, MIB)  # the smallest allocation, leaked at each step, would be 3 MiB
+
+
+@on(EACH_DEVICE)
+def test_1_000_sessions_leave_memory_flat(target):
+    call, expected = prepared(Attention("sessions", past=(63,), rotary=0), target.dtype)
+    assert_flat(target, lambda _: Run(target, call, expected).launch(), 1_000, 8 * MIB)
+
+
+@on(EACH_DEVICE)
+@pytest.mark.parametrize("outputs", [1, 3], ids=["for_scratch", "for_the_present"])
+def test_session_survives_running_out_of_memory(outputs, target):
+    case = Attention("vast", past=(1,) * 4, real=(1,) * 4, heads=64, kv_heads=64, head_size=512, cache="separate")
+    valid = replace(case.call(target.dtype), outputs=OUTPUTS[case.op][:outputs])
+    # With query_seqlens the cache grows to `total` rows, which here is more than a process can address.
+    run = Run(target, valid.with_inputs(total_sequence_length=np.array(2**29, np.int32)), expected={})
+    with pytest.raises(Exception, match=r"(?i)memory|alloc"):
+        run.launch()
+    target.check(valid, session=run.session)
