@@ -44,14 +44,21 @@ int KeyWalker::FindRun(int longest) {
   return run;
 }
 
+// Whether the way from one key to the next leaves its page, or skips a block of the layout.
+bool KeyWalker::Jumps(int from, int to) const {
+  if (p_.cache.paging.table) return (from ^ to) >= p_.cache.rows;
+  return p_.mask.blocks.rows && to - from > p_.mask.blocks.block_size;
+}
+
 void KeyWalker::Next(KeyTile& tile, int capacity) {
   const int64_t key_stride = p_.cache.key.row_stride, value_stride = p_.cache.value.row_stride;
   int count = 0;
   while (count < capacity && position_ < end_) {
     const int run = FindRun(capacity - count), first = position_;
     if (run == 0) continue;
-    position_ += run;
     const CacheSlot slot = FindSlot(p_.cache, sequence_, queries_.entry, first);
+    if (count && queries_.narrow && Jumps(tile.position[count - 1], first)) break;
+    position_ += run;
     if (slot.block < 0) continue;
     const char* key = p_.cache.key.Row(slot.block, queries_.kv_head, slot.row);
     const char* value = p_.cache.value.Row(slot.block, queries_.kv_head, slot.row);

@@ -36,11 +36,13 @@ class KeyWalker {
   KeyWalker(const AttentionProblem& p, const Sequence& sequence, const Task& task, char* memory);
 
   // Fills `tile` with the next keys, at most `capacity`: a multiple of kKeyGroup. None are left if it stays empty.
+  // For narrow query tiles, which are fetched ahead by address, it ends early where the rows jump.
   void Next(KeyTile& tile, int capacity);
 
  private:
   void MarkListedBlocks();
   int FindRun(int longest);
+  bool Jumps(int from, int to) const;
 
   const AttentionProblem& p_;
   const Sequence& sequence_;

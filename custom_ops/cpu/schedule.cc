@@ -12,9 +12,9 @@ namespace {
 
 // Enough tasks to balance a large machine, and few enough that a small one does not notice their set-up.
 constexpr int kWantedTiles = 128;
-constexpr int kWantedSplits = 64;
+constexpr int kSplitsPerThread = 4;
 constexpr int kMinSplitKeys = 256;
-constexpr int kSplitAlignment = 64;
+constexpr int kSplitAlignment = 16;  // the smallest page
 constexpr int kMaxWideRows = 256;
 constexpr int kMaxNarrowRows = 128;
 
@@ -94,33 +94,39 @@ class Tiler {
   const int wide_rows_;
 };
 
-// Keys to a split, such that none has much more than its share of `all_cycles`.
-int SplitKeys(const Task& task, double all_cycles) {
-  const double share = all_cycles / kWantedSplits / task.cycles;
-  const int keys = task.keys.end - task.keys.begin;
-  const int splits = std::min(static_cast<int>(std::lround(1 / share)), keys * task.tile.kv_heads / kMinSplitKeys);
-  return splits < 2 ? 0 : RoundUp(CeilDiv(keys, splits), kSplitAlignment);
+// The whole problem is cut into about this many splits. Each begins with memory idle, so few and long ones are best:
+// on two cores, decode at 4,096 tokens took 1.04 ms in 16 and 1.31 ms in 64.
+int WantedSplits() { return kSplitsPerThread * HardwareThreads(); }
+
+int CountSplits(const Task& task, double all_cycles) {
+  const int64_t keys = task.keys.end - task.keys.begin;
+  const int64_t fair = std::llround(WantedSplits() * (task.cycles / all_cycles));
+  return static_cast<int>(std::min({fair, keys * task.tile.kv_heads / kMinSplitKeys, keys / (2 * kSplitAlignment)}));
 }
 
-void AddTask(Schedule& schedule, Task task, int split_keys) {
-  const int rows = task.tile.rows * task.tile.kv_heads;
+// Splits taper from 3/2 to 1/2 of their mean length, so that short ones are left to even out the threads.
+int SplitBegin(KeyRange keys, int split, int splits) {
+  if (split == 0 || split == splits) return split == 0 ? keys.begin : keys.end;
+  const double x = 1.0 * split / splits;
+  return (keys.begin + static_cast<int>((keys.end - keys.begin) * x * (1.5 - 0.5 * x))) / kSplitAlignment *
+         kSplitAlignment;
+}
+
+void AddTasks(Schedule& schedule, const Task& whole, int splits) {
+  const int rows = whole.tile.rows * whole.tile.kv_heads;
   schedule.max_rows = std::max(schedule.max_rows, rows);
-  schedule.any_wide |= !task.tile.narrow;
-  const KeyRange keys = task.keys;
-  if (split_keys == 0 || split_keys >= keys.end - keys.begin) {
-    schedule.tasks[schedule.count++] = task;
+  schedule.any_wide |= !whole.tile.narrow;
+  if (splits < 2) {
+    schedule.tasks[schedule.count++] = whole;
     return;
   }
-  task.splits = CeilDiv(keys.end - keys.begin, split_keys);
-  task.cycles /= task.splits;
-  task.first_partial = schedule.partials;
-  schedule.partials += task.splits;
-  schedule.max_partial_rows = std::max(schedule.max_partial_rows, rows);
-  for (task.split = 0; task.split < task.splits; ++task.split) {
-    task.keys.begin = keys.begin + task.split * split_keys;
-    task.keys.end = std::min(task.keys.begin + split_keys, keys.end);
-    schedule.tasks[schedule.count++] = task;
+  for (int split = 0; split < splits; ++split) {
+    const KeyRange keys{SplitBegin(whole.keys, split, splits), SplitBegin(whole.keys, split + 1, splits)};
+    const float cycles = whole.cycles * (keys.end - keys.begin) / (whole.keys.end - whole.keys.begin);
+    schedule.tasks[schedule.count++] = Task{whole.tile, keys, split, splits, schedule.partials, cycles};
   }
+  schedule.partials += splits;
+  schedule.max_partial_rows = std::max(schedule.max_partial_rows, rows);
 }
 
 }  // namespace
@@ -134,20 +140,20 @@ Schedule MakeSchedule(const AttentionProblem& p, const TileLimits& limits, Scrat
   if (tiles == 0) return schedule;
 
   // Rounding gives a split tile at most 4/3 of its share of the splits.
-  constexpr int kMaxPartials = 2 * kWantedSplits;
-  const size_t counter_bytes = kMaxPartials * sizeof(std::atomic<int>);
-  char* memory = static_cast<char*>(scratch.Allocate(counter_bytes + (tiles + kMaxPartials) * sizeof(Task)));
+  const int max_partials = 2 * WantedSplits();
+  const size_t counter_bytes = RoundUp<size_t>(max_partials * sizeof(std::atomic<int>), kCacheLine);
+  char* memory = static_cast<char*>(scratch.Allocate(counter_bytes + (tiles + max_partials) * sizeof(Task)));
   schedule.finished_splits = reinterpret_cast<std::atomic<int>*>(memory);
   schedule.tasks = reinterpret_cast<Task*>(memory + counter_bytes);
   // Writing `qk` needs a row's final sum, so it keeps the row in one task.
-  tiler.ForEachTile([&](const Task& task) { AddTask(schedule, task, p.qk ? 0 : SplitKeys(task, cycles)); });
+  tiler.ForEachTile([&](const Task& task) { AddTasks(schedule, task, p.qk ? 1 : CountSplits(task, cycles)); });
   for (int i = 0; i < schedule.partials; ++i) new (schedule.finished_splits + i) std::atomic<int>(0);
 
   // The threads end together if the last tasks get ever shorter.
   schedule.workers = CountWorkers(schedule.count, cycles);
-  if (schedule.any_wide && schedule.workers > 1) {
+  if (schedule.workers > 1) {
     Task* end = schedule.tasks + schedule.count;
-    std::sort(end - std::min<int64_t>(schedule.count, 4 * schedule.workers), end,
+    std::sort(end - std::min<int64_t>(schedule.count, max_partials), end,
               [](const Task& a, const Task& b) { return a.cycles > b.cycles; });
   }
   return schedule;

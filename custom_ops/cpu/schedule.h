@@ -1,4 +1,5 @@
-// Cuts an attention problem into tasks. The cuts depend on the problem and never on the threads, so results repeat.
+// Cuts an attention problem into tasks. The cuts depend on the problem and the machine, never on the size of the pool
+// or on which thread takes what, so results repeat bit for bit.
 #pragma once
 
 #include <atomic>

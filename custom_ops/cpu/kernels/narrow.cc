@@ -3,7 +3,8 @@
 // Memory is the limit here. So the cache is read where it lies, once for all the heads that share it, and converted
 // in registers. Scores are [row, key], for a bundle of as many rows as the registers hold sums for.
 #include "cpu/bulk.h"
-#include "cpu/kernels/prefetch.h"
+#include "cpu/kernels/job.h"
+#include "cpu/machine.h"
 
 namespace oa::cpu::OA_ISA {
 namespace {
@@ -11,10 +12,45 @@ namespace {
 constexpr int kBundleRows = kRegisters >= 32 ? 4 : 2;
 constexpr int kKeysPerStep = 4;
 constexpr int kValueVectors = 4;
+// Two tiles must fit in L1. On Zen 5, decode at 4,096 tokens took 0.95 ms with 16 KiB and 1.00 ms with 64 KiB.
+constexpr int kNarrowTileBytes = 16 << 10;
+
+// Fetches the next tile at the pace at which this one is multiplied. Left alone, memory would idle during the
+// arithmetic, and the hardware cannot foresee a page table. Keys and values come side by side, each in the order of
+// its addresses, which memory serves fastest. A narrow tile's rows are adjacent, but for holes in a key mask.
+class Lookahead {
+ public:
+  // For each byte that is multiplied, these shares of a byte are fetched.
+  Lookahead(double key_share, double value_share)
+      : key_pace_(key_share * kCacheLine * kOne), value_pace_(value_share * kCacheLine * kOne) {}
+
+  OA_INLINE void Aim(const KeyTile& tile) {
+    key_ = reinterpret_cast<uintptr_t>(tile.key[0]) * kOne;
+    value_ = reinterpret_cast<uintptr_t>(tile.value[0]) * kOne;
+  }
+
+  template <int Bytes>
+  OA_INLINE void Read() {
+    constexpr int kCallsPerLine = Max(kCacheLine / Bytes, 1);
+    OA_UNROLL
+    for (int done = 0; done < Bytes; done += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(key_ / kOne));
+      __builtin_prefetch(reinterpret_cast<const void*>(value_ / kOne));
+      key_ += key_pace_ / kCallsPerLine;
+      value_ += value_pace_ / kCallsPerLine;
+    }
+  }
+
+ private:
+  static constexpr uint64_t kOne = 64;  // addresses and paces are in fixed point
+  uint64_t key_pace_, value_pace_;
+  uint64_t key_ = 0, value_ = 0;
+};
 
 // A bundle's view of one KV head of a key tile.
 struct Bundle {
   const KeyTile& tile;
+  Lookahead& ahead;
   int first_row;
   int rows;
   int kv_head;  // counted from the task's first
@@ -22,19 +58,20 @@ struct Bundle {
 
 // scores[row, key] = queries[row] . keys[key]
 template <class F, int Rows>
-void DotKeys(const Job& job, const Bundle& bundle, Prefetcher& prefetcher) {
+void DotKeys(const Job& job, const Bundle& bundle) {
   const int channels = job.p.head_size, stride = job.query_stride(), keys = bundle.tile.count;
   const int64_t head_offset = bundle.kv_head * job.p.cache.key.head_stride;
+  const char* const* rows = bundle.tile.key;
   const float* queries = job.memory.queries + bundle.first_row * stride;
   float* scores = job.memory.scores;
-  Prefetcher ahead = prefetcher;  // a copy can stay in registers
+  Lookahead ahead = bundle.ahead;  // a copy can stay in registers
   for (int first = 0; first < keys; first += kKeysPerStep) {
-    ahead.Step();
     const char* key[kKeysPerStep];
     OA_UNROLL
-    for (int k = 0; k < kKeysPerStep; ++k) key[k] = bundle.tile.key[first + k] + head_offset;
+    for (int k = 0; k < kKeysPerStep; ++k) key[k] = rows[first + k] + head_offset;
     Vec dots[Rows][kKeysPerStep] = {};
     ForEachVector(channels, [&](int channel, int count) OA_INLINE_LAMBDA {
+      ahead.Read<kKeysPerStep * kLanes * F::kBits / 8>();
       OA_UNROLL
       for (int k = 0; k < kKeysPerStep; ++k) {
         const Vec x = InRegister(Read<F>(key[k], channel, count));
@@ -42,25 +79,26 @@ void DotKeys(const Job& job, const Bundle& bundle, Prefetcher& prefetcher) {
         for (int r = 0; r < Rows; ++r) dots[r][k] = MulAdd(Load(queries + r * stride + channel), x, dots[r][k]);
       }
     });
+    Vec folded[4] = {};
     OA_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      StoreSums(scores + r * kMaxTileKeys + first, dots[r][0], dots[r][1], dots[r][2], dots[r][3]);
-    }
+    for (int r = 0; r < Rows; ++r) folded[r] = FoldFour(dots[r][0], dots[r][1], dots[r][2], dots[r][3]);
+    StoreFolded<Rows>(folded, scores + first, kMaxTileKeys);
   }
-  prefetcher = ahead;
+  bundle.ahead = ahead;
 }
 
 // values[row] = values[row] * decay[row] + sum of weights[row, key] * V[key], for some vectors of channels.
 template <class F, int Rows, int Vectors>
-OA_INLINE void AddValueColumns(const Job& job, const Bundle& bundle, const float* decay, int channel, int count,
-                               Prefetcher& ahead) {
+OA_INLINE void AddValueColumns(const Job& job, const Bundle& bundle, const float* decay, int channel, int count) {
   const int keys = bundle.tile.count, stride = job.value_stride();
   const int64_t offset = bundle.kv_head * job.p.cache.value.head_stride + BytesOf<F>(channel);
+  const char* const* rows = bundle.tile.value;
   const float* weights = job.memory.scores;
+  Lookahead ahead = bundle.ahead;
   Vec sums[Rows][Vectors] = {};
-  for (int key = 0; key < keys; ++key) {
-    if (Vectors > 1 && key % kKeysPerStep == 0) ahead.Step();
-    const char* value = bundle.tile.value[key] + offset;
+  for (int64_t key = 0; key < keys; ++key) {
+    ahead.Read<Vectors * kLanes * F::kBits / 8>();
+    const char* value = Opaque(rows[key] + offset);
     OA_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       const Vec x = InRegister(Read<F>(value, v * kLanes, count));
@@ -68,34 +106,34 @@ OA_INLINE void AddValueColumns(const Job& job, const Bundle& bundle, const float
       for (int r = 0; r < Rows; ++r) sums[r][v] = MulAdd(Splat(weights[r * kMaxTileKeys + key]), x, sums[r][v]);
     }
   }
+  bundle.ahead = ahead;
   float* values = job.memory.sums.values + bundle.first_row * stride + channel;
   OA_UNROLL
   for (int r = 0; r < Rows; ++r) {
+    const Vec factor = Splat(decay[r]);
     OA_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       float* at = values + r * stride + v * kLanes;
-      Store(at, MulAdd(Load(at), Splat(decay[r]), sums[r][v]));
+      Store(at, MulAdd(Load(at), factor, sums[r][v]));
     }
   }
 }
 
 template <class F, int Rows>
-void AddValues(const Job& job, const Bundle& bundle, const float* decay, Prefetcher& prefetcher) {
+void AddValues(const Job& job, const Bundle& bundle, const float* decay) {
   const int channels = job.p.value_head_size;
-  Prefetcher ahead = prefetcher;
   int channel = 0;
   for (; channel + kValueVectors * kLanes <= channels; channel += kValueVectors * kLanes) {
-    AddValueColumns<F, Rows, kValueVectors>(job, bundle, decay, channel, kLanes, ahead);
+    AddValueColumns<F, Rows, kValueVectors>(job, bundle, decay, channel, kLanes);
   }
   for (; channel < channels; channel += kLanes) {
-    AddValueColumns<F, Rows, 1>(job, bundle, decay, channel, channels - channel, ahead);
+    AddValueColumns<F, Rows, 1>(job, bundle, decay, channel, channels - channel);
   }
-  prefetcher = ahead;
 }
 
 struct BundleKernels {
-  void (*dot_keys)(const Job&, const Bundle&, Prefetcher&);
-  void (*add_values)(const Job&, const Bundle&, const float*, Prefetcher&);
+  void (*dot_keys)(const Job&, const Bundle&);
+  void (*add_values)(const Job&, const Bundle&, const float*);
 };
 
 template <int Rows = kBundleRows>
@@ -154,22 +192,26 @@ void WeighBundle(const Job& job, const Bundle& bundle, float* decay) {
   }
 }
 
-// Calls visit(bundle, kernels, prefetcher) for each bundle of rows against each key tile.
+// Calls visit(bundle, kernels) for each bundle of rows against each key tile.
 template <class Visit>
 OA_INLINE void ForEachBundle(const Job& job, Visit visit) {
   const QueryTile& queries = job.task.tile;
   const int last_rows = (queries.rows - 1) % kBundleRows + 1;
   const BundleKernels full = ChooseBundleKernels(job.p.cache.type, kBundleRows);
   const BundleKernels last = ChooseBundleKernels(job.p.cache.type, last_rows);
-  const int passes =
-      queries.kv_heads * CeilDiv(queries.rows, kBundleRows) * (1 + job.p.value_head_size / (kValueVectors * kLanes));
-  const int capacity = queries.kv_heads > 1 ? 32 : 64;
-  job.ForEachKeyTile(capacity, [&](const KeyTile& tile, const KeyTile& next) OA_INLINE_LAMBDA {
-    Prefetcher prefetcher(job, next, passes * CeilDiv(tile.count, kKeysPerStep));
+  const int bundles = CeilDiv(queries.rows, kBundleRows);
+  const int64_t key_bytes = queries.kv_heads * RowBytes(job.p.cache.type, job.p.head_size);
+  const int64_t value_bytes = queries.kv_heads * RowBytes(job.p.cache.type, job.p.value_head_size);
+  const bool adjacent = key_bytes == job.p.cache.key.row_stride && value_bytes == job.p.cache.value.row_stride;
+  const double bytes_read = 1.0 * bundles * (key_bytes + value_bytes);
+  Lookahead ahead(key_bytes / bytes_read, value_bytes / bytes_read);
+  const int fitting = kNarrowTileBytes / (key_bytes + value_bytes) / kKeyGroup * kKeyGroup;
+  job.ForEachKeyTile(Min(Max(fitting, kKeyGroup), kMaxTileKeys), [&](const KeyTile& tile, const KeyTile& next) {
+    ahead.Aim(next.count && adjacent ? next : tile);
     for (int kv_head = 0; kv_head < queries.kv_heads; ++kv_head) {
       for (int row = 0; row < queries.rows; row += kBundleRows) {
-        const Bundle bundle{tile, kv_head * queries.rows + row, Min(kBundleRows, queries.rows - row), kv_head};
-        visit(bundle, bundle.rows == kBundleRows ? full : last, prefetcher);
+        const Bundle bundle{tile, ahead, kv_head * queries.rows + row, Min(kBundleRows, queries.rows - row), kv_head};
+        visit(bundle, bundle.rows == kBundleRows ? full : last);
       }
     }
   });
@@ -203,19 +245,19 @@ void AttendNarrow(const Job& job) {
   std::memset(memory.sums.values, 0, sizeof(float) * job.rows * job.value_stride());
   std::memset(memory.lane_sums, 0, sizeof(Vec) * job.rows);
   for (int row = 0; row < job.rows; ++row) memory.sums.max[row] = -kInfinity;
-  ForEachBundle(job, [&](const Bundle& bundle, const BundleKernels& kernels, Prefetcher& prefetcher) {
+  ForEachBundle(job, [&](const Bundle& bundle, const BundleKernels& kernels) {
     float decay[kBundleRows];
-    kernels.dot_keys(job, bundle, prefetcher);
+    kernels.dot_keys(job, bundle);
     WeighBundle(job, bundle, decay);
-    kernels.add_values(job, bundle, decay, prefetcher);
+    kernels.add_values(job, bundle, decay);
   });
   for (int row = 0; row < job.rows; ++row) memory.sums.sum[row] = SumOfLanes(Load(memory.lane_sums + row * kLanes))[0];
 }
 
 void WriteQk(const Job& job) {
   for (int row = 0; row < job.rows; ++row) std::memset(QkRow(job, row), 0, RowBytes(job.p.type, job.p.lengths.total));
-  ForEachBundle(job, [&](const Bundle& bundle, const BundleKernels& kernels, Prefetcher& prefetcher) {
-    kernels.dot_keys(job, bundle, prefetcher);
+  ForEachBundle(job, [&](const Bundle& bundle, const BundleKernels& kernels) {
+    kernels.dot_keys(job, bundle);
     for (int r = 0; r < bundle.rows; ++r) {
       WriteQkTile(job, bundle.first_row + r, bundle.tile, job.memory.scores + r * kMaxTileKeys);
     }

@@ -21,10 +21,17 @@ OA_INLINE Vec ZipHigh(Vec a, Vec b) {
 
 OA_INLINE Vec SwapPairs(Vec a) { return _mm256_permute_ps(a, 0xb1); }
 
-OA_INLINE void StoreSums(float* to, Vec a, Vec b, Vec c, Vec d) {
+OA_INLINE Vec FoldFour(Vec a, Vec b, Vec c, Vec d) {
   const auto fold = [](Vec x, Vec y) { return _mm256_unpacklo_ps(x, y) + _mm256_unpackhi_ps(x, y); };
-  const Vec halves = fold(fold(a, c), fold(b, d));
-  _mm_storeu_ps(to, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
+  return fold(fold(a, c), fold(b, d));
+}
+
+template <int Count>
+OA_INLINE void StoreFolded(const Vec (&folded)[4], float* to, int stride) {
+  OA_UNROLL
+  for (int i = 0; i < Count; ++i) {
+    _mm_storeu_ps(to + i * stride, _mm256_castps256_ps128(folded[i]) + _mm256_extractf128_ps(folded[i], 1));
+  }
 }
 
 OA_INLINE void CopyFewBytes(void* to, const void* from, int bytes) { std::memcpy(to, from, bytes); }

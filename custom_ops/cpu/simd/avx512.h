@@ -28,11 +28,19 @@ OA_INLINE Vec ZipHigh(Vec a, Vec b) {
 
 OA_INLINE Vec SwapPairs(Vec a) { return _mm512_permute_ps(a, 0xb1); }
 
-OA_INLINE void StoreSums(float* to, Vec a, Vec b, Vec c, Vec d) {
+OA_INLINE Vec FoldFour(Vec a, Vec b, Vec c, Vec d) {
   const auto fold = [](Vec x, Vec y) { return _mm512_unpacklo_ps(x, y) + _mm512_unpackhi_ps(x, y); };
-  const Vec quarters = fold(fold(a, c), fold(b, d));
-  const __m256 halves = _mm512_castps512_ps256(quarters) + _mm512_extractf32x8_ps(quarters, 1);
-  _mm_storeu_ps(to, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
+  return fold(fold(a, c), fold(b, d));
+}
+
+template <int Count>
+OA_INLINE void StoreFolded(const Vec (&folded)[4], float* to, int stride) {
+  const auto fold = [](Vec x, Vec y) { return _mm512_shuffle_f32x4(x, y, 0x88) + _mm512_shuffle_f32x4(x, y, 0xdd); };
+  const Vec low = fold(folded[0], folded[1]), sums = fold(low, Count > 2 ? fold(folded[2], folded[3]) : low);
+  _mm_storeu_ps(to, _mm512_castps512_ps128(sums));
+  if (Count > 1) _mm_storeu_ps(to + stride, _mm512_extractf32x4_ps(sums, 1));
+  if (Count > 2) _mm_storeu_ps(to + 2 * stride, _mm512_extractf32x4_ps(sums, 2));
+  if (Count > 3) _mm_storeu_ps(to + 3 * stride, _mm512_extractf32x4_ps(sums, 3));
 }
 
 OA_INLINE void CopyFewBytes(void* to, const void* from, int bytes) {

@@ -32,7 +32,7 @@ OA_INLINE Vec Exp(Vec x) {
 #else
   const Vec biased = power + (kRounder + 127);
   const Vec fraction = power - (biased - (kRounder + 127));
-  return exp2(fraction) * Vec(Words(biased) << 23 & ~Words(power < -100.f));
+  return power < -100.f ? Vec{} : exp2(fraction) * Vec(Words(biased) << 23);
 #endif
 }
 

@@ -14,8 +14,12 @@ OA_INLINE Vec ZipLow(Vec a, Vec b) { return vzip1q_f32(a, b); }
 OA_INLINE Vec ZipHigh(Vec a, Vec b) { return vzip2q_f32(a, b); }
 OA_INLINE Vec SwapPairs(Vec a) { return vrev64q_f32(a); }
 
-OA_INLINE void StoreSums(float* to, Vec a, Vec b, Vec c, Vec d) {
-  vst1q_f32(to, vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)));
+OA_INLINE Vec FoldFour(Vec a, Vec b, Vec c, Vec d) { return vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)); }
+
+template <int Count>
+OA_INLINE void StoreFolded(const Vec (&folded)[4], float* to, int stride) {
+  OA_UNROLL
+  for (int i = 0; i < Count; ++i) Store(to + i * stride, folded[i]);
 }
 
 OA_INLINE void CopyFewBytes(void* to, const void* from, int bytes) { std::memcpy(to, from, bytes); }

@@ -17,10 +17,17 @@ OA_INLINE Vec ZipLow(Vec a, Vec b) { return Vec{a[0], b[0], a[1], b[1]}; }
 OA_INLINE Vec ZipHigh(Vec a, Vec b) { return Vec{a[2], b[2], a[3], b[3]}; }
 OA_INLINE Vec SwapPairs(Vec a) { return Vec{a[1], a[0], a[3], a[2]}; }
 
-// Writes four floats: the sum of each operand's lanes.
-OA_INLINE void StoreSums(float* to, Vec a, Vec b, Vec c, Vec d) {
-  const Vec ac = ZipLow(a, c) + ZipHigh(a, c), bd = ZipLow(b, d) + ZipHigh(b, d);
-  Store(to, ZipLow(ac, bd) + ZipHigh(ac, bd));
+// Sums each operand's lanes in groups of four. Each group of the result holds a sum of a, b, c and d.
+OA_INLINE Vec FoldFour(Vec a, Vec b, Vec c, Vec d) {
+  const auto fold = [](Vec x, Vec y) { return ZipLow(x, y) + ZipHigh(x, y); };
+  return fold(fold(a, c), fold(b, d));
+}
+
+// Adds up the groups of each of `Count` such results, and writes its four whole sums, `stride` floats after the last.
+template <int Count>
+OA_INLINE void StoreFolded(const Vec (&folded)[4], float* to, int stride) {
+  OA_UNROLL
+  for (int i = 0; i < Count; ++i) Store(to + i * stride, folded[i]);
 }
 
 // Copies at most a vector's bytes, and touches no others.

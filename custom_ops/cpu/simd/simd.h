@@ -52,6 +52,12 @@ OA_INLINE Vec InRegister(Vec x) {
   return x;
 }
 
+// Makes the compiler address memory from this pointer, where it would keep a register for each constant offset.
+OA_INLINE const char* Opaque(const char* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 OA_INLINE Vec Splat(float x) { return x - Vec{}; }
 OA_INLINE Vec ToFloat(Ints x) { return __builtin_convertvector(x, Vec); }
 OA_INLINE Vec Abs(Vec x) { return Vec(Words(x) & 0x7fffffff); }
