@@ -16,7 +16,7 @@ from ort_attention.files import save_model
 
 def build_rotary(heads: int = 16, head_size: int = 80, dtype: str = "float32") -> ir.Model:
     builder = new_graph("rotary")
-    shape = ["batch_size", heads, "sequence_length", head_size]
+    shape: list[int | str] = ["batch_size", heads, "sequence_length", head_size]
     inputs = [builder.input(name, DTYPES[dtype], shape) for name in ("query", "key")]
     angles = builder.input("angles", ir.DataType.FLOAT, ["sequence_length", head_size // 2])
     cos, sin = cos_and_sin(builder.op, angles, DTYPES[dtype], head_axis=0)

@@ -1,5 +1,7 @@
 """The errors that a user can cause. The command line prints them as one sentence, with no traceback."""
 
+import re
+
 
 class InputError(Exception):
     """A file, an argument or the installation cannot be used. The message says why and what to do."""
@@ -12,4 +14,4 @@ class MismatchError(Exception):
 def describe_error(error: BaseException) -> str:
     """The gist of an error from ONNX Runtime, on one line."""
     text = " ".join(str(error).split()) or type(error).__name__
-    return text.rpartition("Status Message: ")[2].removeprefix("[ONNXRuntimeError] : ")[:400]
+    return re.sub(r"^.*Status Message: |^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)[:400]

@@ -42,17 +42,17 @@ def check_started_on_cuda(session: Any) -> None:
         raise InputError("ONNX Runtime's CUDA provider did not start; check the driver, CUDA and cuDNN")
 
 
-def loadable(model: ir.Model, options: Any) -> tuple[bytes | str, object]:
+def loadable(model: ir.Model, options: Any | None) -> tuple[bytes | str, object]:
     """What to give `onnxruntime.InferenceSession` for a model in memory, and an object to keep as long as the session.
 
-    Weights are read from where they lie if the runtime can do that, and from a temporary copy otherwise.
+    Weights are read from where they lie if `options` can be told where that is, and from a temporary copy otherwise.
     """
     on_disk = {id(t): t for t in all_tensors(model) if isinstance(t, FileTensor) and t.nbytes >= LARGE_BYTES}
     folders = {tensor.file.parent for tensor in on_disk.values()}
     fits = weight_bytes(model) - sum(tensor.nbytes for tensor in on_disk.values()) < ONE_FILE_BYTES
     if fits and not folders:
         return serialize(model, lambda _: None).SerializeToString(), None
-    if fits and version_of(onnxruntime()) >= _DATA_FOLDER_SINCE:
+    if fits and options is not None and version_of(onnxruntime()) >= _DATA_FOLDER_SINCE:
         root = Path(os.path.commonpath(list(folders)))
 
         def place(tensor: ir.TensorProtocol) -> tuple[Path, int] | None:

@@ -47,7 +47,8 @@ class InferenceSession(onnxruntime().InferenceSession):  # type: ignore[misc]
         if unchanged and isinstance(path_or_bytes, str | os.PathLike) and Path(path_or_bytes).is_file():
             source: bytes | str = os.fspath(path_or_bytes)
         else:
-            source, self._files = runtime.loadable(model, options)
+            # The caller's options may serve other models too, so they must not learn this one's folder.
+            source, self._files = runtime.loadable(model, None if sess_options else options)
 
         super().__init__(source, options, providers, provider_options, **kwargs)
         if wants_cuda:

@@ -62,6 +62,7 @@ def _problem(attempt: Callable[[], object]) -> str | None:
 
 def _backend(name: str, runtime_problem: str | None, has_gpu: bool) -> dict[str, Any]:
     not_built = _problem(lambda: get_library_path(name))
+    reason: str | None
     if name == "hip":
         reason = "not built" if not_built else "built, but not tried: it needs an execution provider for AMD GPUs"
     else:

@@ -43,7 +43,7 @@ def serialize(model: ir.Model, place: Callable[[ir.TensorProtocol], tuple[Path, 
     def stand_in(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         result: ir.TensorProtocol = tensor
         if where := place(tensor):
-            shape = ir.Shape(tensor.shape)
+            shape = ir.Shape(tensor.shape.numpy())
             result = ir.ExternalTensor(*where, tensor.nbytes, tensor.dtype, shape=shape, name=tensor.name or "")
         elif isinstance(tensor, ir.ExternalTensor):
             result = ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
@@ -100,6 +100,8 @@ class Transaction:
     def add_model(self, model: ir.Model, path: Path) -> None:
         """The weights go in a second file if they came from one, or if they do not fit the first."""
         path = Path(os.path.realpath(path.parent), path.name)
+        if path in data_files(model):
+            raise InputError(f"cannot write '{path}': it holds the weights of the input")
         tensors = list(all_tensors(model))
         # What is about to be replaced may be the file that the model's weights are read from.
         replaced = [tensor for tensor in tensors if isinstance(tensor, FileTensor) and tensor.file == path]

@@ -20,7 +20,8 @@ class FileTensor(ir.ExternalTensor):
     """
 
     def __init__(self, like: ir.TensorProtocol, file: Path, offset: int, *, inline: bool) -> None:
-        super().__init__(file, offset, like.nbytes, like.dtype, shape=ir.Shape(like.shape), name=like.name or "")
+        shape = ir.Shape(like.shape.numpy())
+        super().__init__(file, offset, like.nbytes, like.dtype, shape=shape, name=like.name or "")
         self.file = file
         self.inline = inline
 

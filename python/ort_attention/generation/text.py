@@ -15,8 +15,6 @@ import tokenizers
 from ort_attention.errors import InputError
 from ort_attention.files.folders import read_json, read_text
 
-_CONTEXT_TOKENS = 4  # some tokenizers drop the space before a text's first word
-
 
 def find_tokenizer(model_path: Path) -> Path:
     """The folder with tokenizer.json: the model's, or the one above, as Hub repositories keep models in onnx/."""
@@ -61,15 +59,16 @@ class Text:
 
     def stream(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
         """Yields text as tokens arrive. A character that spans several tokens waits for its last."""
-        window = list(prompt[-_CONTEXT_TOKENS:])
-        shown = text = self._tokenizer.decode(window)
+        # Tokens are decoded after those last shown, since some tokenizers drop the space before a first word.
+        shown, waiting, piece = list(prompt), [], ""
         for token in tokens:
-            window.append(token)
-            if not (text := self._tokenizer.decode(window)).endswith("\ufffd"):
-                yield text[len(shown) :]
-                window = window[-_CONTEXT_TOKENS:]
-                shown = text = self._tokenizer.decode(window)
-        yield text[len(shown) :]
+            waiting.append(token)
+            text = self._tokenizer.decode(shown + waiting)
+            piece = text[len(self._tokenizer.decode(shown)) :]
+            if piece and not text.endswith("\ufffd"):
+                yield piece
+                shown, waiting, piece = waiting, [], ""
+        yield piece
 
     def end_tokens(self) -> set[int]:
         configs = [self._optional("generation_config.json"), self._optional("config.json")]

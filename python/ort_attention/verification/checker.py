@@ -46,7 +46,7 @@ def verify_models(
     ours = our_nodes(original) + our_nodes(candidate)
     layers = isolate_layers(original, candidate) if ours else None
     if layers:
-        _Comparison("layers", *layers, result, tolerance, progress).run(inputs, is_rewrite)
+        _Comparison("layers", layers[0], layers[1], result, tolerance, progress).run(inputs, is_rewrite)
     if result.checks and is_rewrite and weight_bytes(original) > WHOLE_MODEL_BYTES:
         result.note("the model is large, so its layers were compared one by one; 'verify' also runs it whole")
     elif not result.failures:
@@ -101,9 +101,9 @@ class _Comparison:
         elif error:
             self._record("loading", Difference(math.inf, "", f"the second model does not load: {error}"))
         else:
-            if inputs is not None and not self._compare(given_feeds(self._signature, inputs), in_place=False):
-                if self._whole:
-                    raise InputError(f"the first model gives no answer on the given inputs: {self._refusal}")
+            answered = inputs is None or self._compare(given_feeds(self._signature, inputs), in_place=False)
+            if self._whole and not answered:
+                raise InputError(f"the first model gives no answer on the given inputs: {self._refusal}")
             if inputs is None or is_rewrite:
                 self._check_inputs_match()
                 self._run_steps()

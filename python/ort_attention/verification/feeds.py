@@ -42,7 +42,7 @@ class Step:
     def __str__(self) -> str:
         phase = f"prompt of {self.new}" if not self.past else f"{self.new} after {self.past}"
         phase = f"decode after {self.past}" if self.past and self.new == 1 else phase
-        return ", ".join(filter(None, [phase, self.padding.value, self.uneven and "uneven sizes"]))
+        return ", ".join(filter(None, [phase, self.padding.value, "uneven sizes" * self.uneven]))
 
 
 @dataclass(frozen=True)
@@ -132,9 +132,8 @@ class FeedMaker:
 
     def _mask(self, entry: Input, shape: list[int], step: Step, keep: np.ndarray) -> np.ndarray:
         if Axis.ENCODER in entry.axes or shape[-1] != keep.shape[1]:
-            keep = self._keep(
-                Step(shape[-1], padding=step.padding if not step.windows else Padding.NONE), *keep.shape[:1], shape[-1]
-            )
+            padding = Padding.NONE if step.windows else step.padding
+            keep = self._keep(Step(shape[-1], padding=padding), len(keep), shape[-1])
         visible = np.resize(keep[::-1], (shape[0] if len(shape) > 1 else 1, shape[-1]))[::-1]
         if len(shape) <= 2:
             return visible.reshape(shape) ^ _hides_where_true(entry)

@@ -19,6 +19,7 @@ PROMPT_LENGTHS = (13, 224, 384, 3000, 16000)
 _PAST, _CONTINUED = 19, 7
 _LONG_LENGTHS = (1100, 500, 250, 120, 50)  # many models have a table of 1024, 512, 256 or 128 positions
 _PAST_A_WINDOW = 37
+_PLAUSIBLE_WINDOWS = range(4, (1 << 17) + 1)
 _LONGEST_PROMPT = 600
 _USUAL_BYTES, _WINDOW_BYTES = 96 << 20, 2 << 30  # of outputs or scores: for any long call, and to get past a window
 _MASK_ARITHMETIC = {"Add", "Sub", "Div", "Mod", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Trilu"}
@@ -101,9 +102,9 @@ def _possible_windows(node: ir.Node) -> Iterator[int]:
     """Integers in index arithmetic. Trying them finds a window that the fuser overlooked."""
     for value in node.inputs if node.op_type in _MASK_ARITHMETIC else ():
         tensor = constant_of(value)
-        if tensor is not None and tensor.size == 1 and tensor.dtype.is_integer():
-            if 4 <= (size := abs(int(tensor.numpy().item()))) <= 1 << 17:
-                yield size
+        is_integer = tensor is not None and tensor.size == 1 and tensor.dtype.is_integer()
+        if tensor is not None and is_integer and (size := abs(int(tensor.numpy().item()))) in _PLAUSIBLE_WINDOWS:
+            yield size
 
 
 def _counts_the_mask(node: ir.Node) -> bool:

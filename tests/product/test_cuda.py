@@ -1,0 +1,85 @@
+"""Whole models under the CUDA provider."""
+
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import ort_attention
+from models.decoder import DecoderConfig, build_decoder
+from ort_attention.caches.quantise import quantise_cache
+from ort_attention.files import save_model
+from ort_attention.generation import Generator
+
+DEVICE, PROVIDER = "cuda", "CUDAExecutionProvider"
+pytestmark = pytest.mark.skipif(PROVIDER not in onnxruntime.get_available_providers(), reason="no CUDA provider")
+
+LLAMA = DecoderConfig(
+    hidden=1024, heads=8, kv_heads=2, head_size=128, intermediate=3584, vocabulary=512, dtype="float16"
+)
+TOKENS = np.random.default_rng(0).integers(LLAMA.vocabulary, size=340)
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    save_model(build_decoder(LLAMA), path := tmp_path_factory.mktemp("cuda") / "model.onnx")
+    return path
+
+
+@pytest.fixture(scope="module")
+def fused(original):
+    return ort_attention.fuse(original, verify=False).model
+
+
+def assert_close(actual, expected, tolerance=1e-2):
+    assert np.abs(actual.astype(np.float32) - expected).max() <= tolerance * np.abs(expected).max()
+
+
+def logits_along(generator, prompt_length, tokens=TOKENS):
+    return np.stack([generator.prefill(tokens[:prompt_length]), *map(generator.step, tokens[prompt_length:])])
+
+
+def test_a_left_padded_batch_matches_and_our_nodes_run_on_the_gpu(original, tmp_path):
+    mask = np.arange(200) >= np.array([[0], [70]])
+    feeds = {
+        "input_ids": np.stack([TOKENS[:200], TOKENS[-200:]]),
+        "attention_mask": mask.astype(np.int64),
+        "position_ids": np.maximum(mask.cumsum(axis=1) - 1, 0),
+    }
+    plain = onnxruntime.InferenceSession(original, providers=[PROVIDER])
+    feeds |= {x.name: np.zeros((2, 2, 0, 128), np.float16) for x in plain.get_inputs() if "past" in x.name}
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    session = ort_attention.InferenceSession(original, options, providers=[PROVIDER], verify=False)
+
+    assert_close(session.run(["logits"], feeds)[0][mask], plain.run(["logits"], feeds)[0][mask])
+    with open(session.end_profiling()) as file:  # noqa: PTH123
+        events = [event.get("args") or {} for event in json.load(file)]
+    providers = [e["provider"] for e in events if e.get("op_name") == "GroupQueryAttention" and "provider" in e]
+    assert providers == [PROVIDER] * LLAMA.layers
+
+
+@pytest.mark.parametrize("cache", ["growing", "in place"])
+def test_generation_matches_the_unfused_model(original, fused, cache):
+    expected = logits_along(Generator(original, capacity=340, device=DEVICE), 300)
+    assert_close(logits_along(Generator(fused, capacity=340, device=DEVICE, cache=cache), 300), expected)
+
+
+def test_replayed_steps_follow_the_length_and_a_new_prompt(original, fused):
+    replayed, plain = (Generator(model, capacity=400, device=DEVICE) for model in (fused, original))
+    assert replayed.replays, replayed.notes
+    for prompt_length, tokens in ((230, TOKENS), (1, TOKENS[:90]), (300, TOKENS[::-1])):
+        actual, expected = (logits_along(generator, prompt_length, tokens) for generator in (replayed, plain))
+        assert_close(actual, expected)
+        best_two = np.sort(expected, axis=1)[:, -2:]
+        clear = best_two[:, 1] - best_two[:, 0] > 0.05  # rounding may decide a closer race either way
+        assert clear.mean() > 0.5
+        np.testing.assert_array_equal(actual.argmax(axis=1)[clear], expected.argmax(axis=1)[clear])
+
+
+@pytest.mark.parametrize("kind", ["int8", "fp8"])
+def test_an_8_bit_cache_gives_the_answers_of_the_cpu(fused, kind):
+    model = quantise_cache(fused, kind, [TOKENS[:128].tolist()])
+    on_gpu, on_cpu = (logits_along(Generator(model, capacity=80, device=d), 70, TOKENS[:80]) for d in (DEVICE, "cpu"))
+    assert_close(on_gpu, on_cpu, 3e-2)  # a value near a tie may take the other code

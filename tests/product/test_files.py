@@ -1,0 +1,218 @@
+"""Files as people have them."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import onnx
+import pytest
+
+import ort_attention
+from ort_attention.files import load_model, save, save_model, wire
+from tests.product.samples import decoder, logits_of, snapshot, write_external, write_wide
+
+
+def assert_fused_and_equal(path, expected):
+    assert any(node.domain == "ai.ort_attention" for node in onnx.load(path).graph.node)
+    np.testing.assert_allclose(logits_of(path), expected, atol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    return logits_of(write_wide(tmp_path_factory.mktemp("wide") / "model.onnx"))
+
+
+def test_reading_and_writing_keep_what_onnx_reads(tmp_path):
+    save_model(load_model(write_wide(tmp_path / "a.onnx")), tmp_path / "b.onnx")
+    first, second = (onnx.load(tmp_path / name) for name in ("a.onnx", "b.onnx"))
+    assert first.graph.node == second.graph.node
+    assert {t.name: t.raw_data for t in first.graph.initializer} == {
+        t.name: t.raw_data for t in second.graph.initializer
+    }
+
+
+def test_weights_inside_the_file_are_streamed(tmp_path):
+    save_model(decoder(layers=1, hidden=1024, intermediate=8192), tmp_path / "a.onnx")
+    tracemalloc.start()
+    save_model(load_model(tmp_path / "a.onnx"), tmp_path / "b.onnx")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < (tmp_path / "b.onnx").stat().st_size / 4
+
+
+def test_a_model_too_large_for_one_file_gets_a_data_file(tmp_path, monkeypatch, expected):
+    monkeypatch.setattr(save, "ONE_FILE_BYTES", 1000)
+    save_model(load_model(write_wide(tmp_path / "a.onnx")), tmp_path / "out" / "b.onnx")
+    assert set(snapshot(tmp_path / "out")) == {"b.onnx", "b.onnx.data"}
+    np.testing.assert_array_equal(logits_of(tmp_path / "out" / "b.onnx"), expected)
+
+
+@pytest.mark.parametrize("write", [write_wide, write_external])
+def test_odd_paths_and_a_new_folder(command, tmp_path, write, expected):
+    source, target = write(tmp_path / "mes modèles" / "été 1.onnx"), tmp_path / "new" / "größer [x]" / "f.onnx"
+    assert command("fuse", source, "-o", target).status == 0
+    shutil.rmtree(source.parent)
+    assert_fused_and_equal(target, expected)
+
+
+@pytest.mark.parametrize("write", [write_wide, write_external])
+def test_output_over_the_input_and_then_again(command, tmp_path, write, expected):
+    path = write(tmp_path / "model.onnx")
+    names = set(snapshot(tmp_path))
+    assert command("fuse", path, "-o", path).status == 0
+    assert_fused_and_equal(path, expected)
+    once = snapshot(tmp_path)
+    assert set(once) == names
+    assert "Already fused" in command("fuse", path, "-o", path).out
+    assert snapshot(tmp_path) == once
+
+
+def test_a_result_stays_usable_after_it_replaced_its_source(tmp_path, expected):
+    fused = ort_attention.fuse(path := write_wide(tmp_path / "model.onnx"), verify=False)
+    fused.save(path)
+    fused.save(tmp_path / "again.onnx")
+    assert_fused_and_equal(tmp_path / "again.onnx", expected)
+
+
+def test_an_earlier_output_loses_its_data_unless_a_copy_needs_it(tmp_path, expected):
+    fused, out = ort_attention.fuse(write_external(tmp_path / "model.onnx"), verify=False), tmp_path / "out"
+    for _ in range(2):
+        fused.save(out / "f.onnx")
+    assert set(snapshot(out)) == {"f.onnx", "f.onnx.1.data"}
+    shutil.copy(out / "f.onnx", out / "f.onnx.bak")
+    fused.save(out / "f.onnx")
+    assert_fused_and_equal(shutil.move(out / "f.onnx.bak", out / "old.onnx"), expected)
+
+
+def test_the_input_data_file_is_refused_as_output(command, tmp_path):
+    source = write_external(tmp_path / "model.onnx")
+    before = snapshot(tmp_path)
+    assert command("fuse", source, "-o", tmp_path / "weights.bin", "--no-verify").status == 2
+    assert snapshot(tmp_path) == before
+
+
+def test_links_as_in_the_hugging_face_cache(command, tmp_path, expected):
+    write_external(tmp_path / "blobs" / "model.onnx")
+    (folder := tmp_path / "snapshot").mkdir()
+    for name, blob in (("model.onnx", "1a"), ("weights.bin", "2b")):
+        (folder / name).symlink_to((tmp_path / "blobs" / name).rename(tmp_path / "blobs" / blob))
+    assert command("fuse", folder, "-o", tmp_path / "out").status == 0
+    assert_fused_and_equal(tmp_path / "out" / "model.onnx", expected)
+
+
+def test_unnamed_nodes_no_value_info_and_weights_as_inputs(command, tmp_path, expected):
+    model = onnx.load(write_wide(path := tmp_path / "model.onnx"))
+    model.graph.ClearField("value_info")
+    for node in model.graph.node:
+        node.ClearField("name")
+    model.graph.input.extend(
+        onnx.helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in model.graph.initializer
+    )
+    onnx.save(model, path)
+    result = command("fuse", path, "-o", tmp_path / "f.onnx", "--json").json
+    assert (result["fused"], result["models"][0]["verification"]["status"]) == (1, "equal")
+    assert_fused_and_equal(tmp_path / "f.onnx", expected)
+
+
+def test_a_folder_takes_its_configuration_along(command, tmp_path, expected):
+    write_external(tmp_path / "onnx" / "model.onnx")
+    config = {"model": {"decoder": {"filename": "model.onnx"}, "vocab_size": 96}}
+    (tmp_path / "onnx" / "genai_config.json").write_text(json.dumps(config), encoding="utf-8-sig")
+    for name in ("tokenizer.json", "model.safetensors", ".hidden"):
+        (tmp_path / name).write_text(name)
+    for _ in range(2):  # the second time, the output lies inside the input
+        assert command("fuse", tmp_path, "-o", tmp_path / "out", "--no-verify").status == 0
+    files = snapshot(tmp_path / "out")
+    assert set(files) == {"tokenizer.json", "onnx/genai_config.json", "onnx/model.onnx", "onnx/model.onnx.1.data"}
+    options = json.loads(files["onnx/genai_config.json"])["model"]["decoder"]["session_options"]
+    assert options == {"custom_ops_library": ort_attention.get_library_path()}
+    assert_fused_and_equal(tmp_path / "out" / "onnx" / "model.onnx", expected)
+
+
+def _relocate(path, location):
+    model = onnx.load(path, load_external_data=False)
+    for tensor in model.graph.initializer:
+        next(entry for entry in tensor.external_data if entry.key == "location").value = location
+    path.write_bytes(model.SerializeToString())
+
+
+def _link_outside(path, data):
+    data.symlink_to(data.rename(path.parent.parent / "elsewhere"))
+
+
+def _later_opset(path, data):
+    model = onnx.load(path, load_external_data=False)
+    model.opset_import.add(domain="ai.ort_attention", version=2)
+    model.metadata_props.add(key="ort_attention.version", value="7.0")
+    path.write_bytes(model.SerializeToString())
+
+
+LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
+DAMAGE = {
+    "absent": (lambda path, data: path.unlink(), "does not exist"),
+    "empty": (lambda path, data: path.write_bytes(b""), "is empty"),
+    "cut": (lambda path, data: os.truncate(path, path.stat().st_size // 2), "cut off"),
+    "cut_at_the_end": (lambda path, data: os.truncate(path, path.stat().st_size - 6), "cut off"),
+    "html": (lambda path, data: path.write_text("<!doctype html><html>Not found</html>"), "not an ONNX model"),
+    "lfs": (lambda path, data: path.write_text(LFS), "Git LFS pointer"),
+    "data_lfs": (lambda path, data: data.write_text(LFS), "Git LFS pointer"),
+    "data_missing": (lambda path, data: data.unlink(), "is missing"),
+    "data_cut": (lambda path, data: os.truncate(data, 1000), "cut off"),
+    "data_above": (lambda path, data: _relocate(path, "../weights.bin"), "outside the model's folder"),
+    "data_absolute": (lambda path, data: _relocate(path, str(data)), "outside the model's folder"),
+    "data_linked_outside": (_link_outside, "outside the model's folder"),
+    "later_opset": (_later_opset, "upgrade to ort-attention 7.0"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_bad_file_gets_one_sentence(command, tmp_path, damage):
+    spoil, cause = DAMAGE[damage]
+    spoil(path := write_external(tmp_path / "in" / "model.onnx"), tmp_path / "in" / "weights.bin")
+    result = command("fuse", path, "-o", tmp_path / "out" / "f.onnx")
+    assert (result.status, result.out, result.err.count("\n")) == (2, "", 1)
+    assert cause in result.err
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_file_cut_anywhere_is_refused(tmp_path):
+    content = write_wide(path := tmp_path / "model.onnx").read_bytes()
+    for length in [*np.random.default_rng(0).integers(len(content), size=20), *range(len(content) - 8, len(content))]:
+        path.write_bytes(content[:length])
+        with pytest.raises(ort_attention.InputError):
+            load_model(path)
+
+
+@pytest.mark.parametrize("write", [write_wide, write_external])
+def test_a_full_disk_leaves_everything_as_it_was(command, tmp_path, monkeypatch, write):
+    def fill_up(tensor, file):
+        file.write(b"half")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    source = write(tmp_path / "model.onnx")
+    command("fuse", source, "-o", tmp_path / "f.onnx", "--no-verify")
+    before = snapshot(tmp_path)
+    for module in (save, wire):
+        monkeypatch.setattr(module, "write_tensor", fill_up)
+    result = command("fuse", source, "-o", tmp_path / "f.onnx", "--no-verify")
+    assert result.status == 2
+    assert "No space left" in result.err
+    assert snapshot(tmp_path) == before
+
+
+def test_a_kill_before_the_rename_leaves_the_earlier_output_whole(tmp_path):
+    save_model(load_model(source := write_external(tmp_path / "model.onnx")), tmp_path / "f.onnx")
+    before = snapshot(tmp_path)
+    script = (
+        "import os, pathlib, signal, sys; from ort_attention.files import load_model, save_model;"
+        "pathlib.Path.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL);"
+        "save_model(load_model(sys.argv[1]), sys.argv[2])"
+    )
+    assert subprocess.run([sys.executable, "-c", script, source, tmp_path / "f.onnx"]).returncode == -signal.SIGKILL
+    assert before.items() <= snapshot(tmp_path).items()

@@ -1,0 +1,88 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import ort_attention
+from models.decoder import DecoderConfig, build_contrib_decoder
+from models.rotary import build_rotary
+from ort_attention.cli import terminal
+from ort_attention.generation import Generator
+from ort_attention.generation.sampling import generate, sampler
+from ort_attention.generation.text import Text
+from tests.product.samples import decoder, fused_decoder
+
+TOKENS = np.random.default_rng(0).integers(96, size=40)
+
+
+def logits_along(generator, tokens=TOKENS):
+    return np.stack([generator.prefill(tokens[:9]), generator.extend(tokens[9:20]), *map(generator.step, tokens[20:])])
+
+
+@pytest.mark.parametrize("cache", ["growing", "in place", "static"])
+@pytest.mark.parametrize("sizes", [{}, {"window": 12}, {"dtype": "float16"}, {"sparse_block": 16}], ids=str)
+def test_every_kind_of_cache_gives_the_logits_of_one_long_prompt(cache, sizes):
+    expected = Generator(decoder(**sizes), capacity=40, every_token=True).prefill(TOKENS)[[8, *range(19, 40)]]
+    model = fused_decoder(**sizes)
+    if cache == "static":
+        model = ort_attention.fuse(model, static_cache=True).model
+    generator = Generator(model, capacity=47, cache="growing" if cache == "growing" else None)
+    assert generator.cache == cache
+    logits_along(generator, TOKENS[::-1])  # an earlier sequence must leave no trace
+    np.testing.assert_allclose(logits_along(generator), expected, atol=3e-2 if "dtype" in sizes else 1e-4)
+
+
+def test_a_model_that_counts_its_mask_can_be_static_as_it_is():
+    generator = Generator(build_contrib_decoder(DecoderConfig()), capacity=47, cache="static")
+    np.testing.assert_allclose(logits_along(generator), logits_along(Generator(decoder(), capacity=40)), atol=1e-4)
+
+
+def test_a_full_cache_and_a_model_that_is_no_decoder_are_refused():
+    generator = Generator(fused_decoder(), capacity=9)
+    generator.prefill(TOKENS[:9])
+    with pytest.raises(ort_attention.InputError, match="cache of 9"):
+        generator.step(1)
+    with pytest.raises(ort_attention.InputError, match="not a text decoder"):
+        Generator(build_rotary(), capacity=9)
+
+
+def test_sampling_follows_temperature_and_top_p():
+    logits = np.log([0.1, 0.6, 0.3])
+    for temperature, top_p, shares in ((1, 1, [0.1, 0.6, 0.3]), (1, 0.8, [0, 2 / 3, 1 / 3]), (0.01, 1, [0, 1, 0])):
+        choose = sampler(temperature, top_p, seed=0)
+        np.testing.assert_allclose(
+            np.bincount([choose(logits) for _ in range(2000)], minlength=3) / 2000, shares, atol=0.03
+        )
+
+
+def test_the_command_uses_the_template_and_the_end_tokens(command, exported, tmp_path):
+    prompt = [ord(letter) - 32 for letter in "<system>be brief<user>{{ 1 }}>"]
+    expected = list(generate(Generator(exported, capacity=60), prompt, 20))
+    command("fuse", exported, "-o", tmp_path, "--no-verify")
+    arguments = ("generate", tmp_path, "{{ 1 }}", "--system", "be brief", "-n", 20, "--device", "cpu")
+    result = command(*arguments, "--json").json
+    assert (result["tokens"], result["cache"], len(result["text"])) == (expected, "in place", 20)
+    assert command(*arguments).out == terminal.clean(result["text"]) + "\n"
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [200, expected[7]]}))
+    assert command(*arguments, "--json").json["tokens"] == expected[: expected.index(expected[7])]
+
+
+def test_a_template_cannot_reach_python(command, exported, tmp_path):
+    shutil.copytree(exported, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
+    result = command("generate", tmp_path, "hello", "--device", "cpu")
+    assert result.status == 2
+    assert "unsafe" in result.err
+
+
+def test_a_character_of_several_tokens_is_streamed_whole(tmp_path):
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True}
+    decoders = {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]}
+    (tmp_path / "tokenizer.json").write_text(
+        json.dumps({"version": "1.0", "added_tokens": [], "model": model, "decoder": decoders})
+    )
+    answer = "é日本語 🙂🙂 ok"
+    pieces = list(Text(tmp_path).stream(list("語語".encode()), answer.encode()))
+    assert list(filter(None, pieces)) == list(answer)
