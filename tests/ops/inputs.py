@@ -1,6 +1,7 @@
 """Turns the description of a case into a call with seeded data."""
 
 import functools
+import math
 import zlib
 from dataclasses import dataclass, fields
 
@@ -15,12 +16,23 @@ CACHE_TYPES = {"int8": codes.INT8, "int4": codes.INT4, "fp8": codes.FP8, "fp8_fn
 SCORE_DEVIATION = 2.0
 
 
+@functools.cache
+def _normal_pool(dtype):
+    """Drawing every tensor afresh would take a quarter of the suite's time. A prime length aligns with no stride."""
+    return np.random.default_rng(0).standard_normal(4_194_301, np.float32).astype(dtype)
+
+
 class Draw:
     def __init__(self, name, dtype):
         self.rng, self.dtype = np.random.default_rng(zlib.crc32(name.encode())), dtype
 
     def normal(self, *shape, deviation=1.0, mean=0.0):
-        return (self.rng.standard_normal(shape, np.float32) * np.float32(deviation) + mean).astype(self.dtype)
+        pool, count = _normal_pool(self.dtype), math.prod(shape)
+        start = self.rng.integers(max(len(pool) - count, 1))
+        values = np.resize(pool[start : start + count], shape)
+        return (
+            values if (deviation, mean) == (1, 0) else (values.astype(np.float32) * deviation + mean).astype(self.dtype)
+        )
 
     def tables(self, *shape):
         angles = self.rng.uniform(-np.pi, np.pi, shape)
@@ -275,7 +287,7 @@ class Attention(Case):
             return draw.normal(*leading, self._channels(which))
         scale = inputs[f"{which}_scale"]
         scale = scale.reshape(self.kv_heads, -1) if self.page and scale.size > 1 else scale
-        values = draw.rng.standard_normal((*leading, self._channels(which)), np.float32)
+        values = draw.normal(*leading, self._channels(which)).astype(np.float32)
         return codes.encode(values / scale, CACHE_TYPES[self.quantised])
 
     def _contiguous(self, draw, tokens):
