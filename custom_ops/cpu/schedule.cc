@@ -10,8 +10,8 @@
 namespace oa::cpu {
 namespace {
 
-// Enough tasks to balance a large machine, and few enough that a small one does not notice their set-up.
-constexpr int kWantedTiles = 128;
+// Enough tasks to balance the threads, and few enough that their set-up does not show.
+constexpr int kTilesPerThread = 8;
 constexpr int kSplitsPerThread = 4;
 constexpr int kMinSplitKeys = 256;
 constexpr int kSplitAlignment = 16;  // the smallest page
@@ -50,7 +50,8 @@ class Tiler {
   int ChooseWideRows() const {
     const int64_t fitting = Level2CacheBytes() / 4 / (sizeof(float) * (p_.head_size + p_.value_head_size));
     const int64_t tokens = p_.lengths.first_tokens ? p_.lengths.tokens : int64_t{p_.batch} * p_.query_length;
-    const int64_t rows = std::min<int64_t>({fitting, tokens * p_.heads / kWantedTiles, kMaxWideRows});
+    const int64_t rows =
+        std::min<int64_t>({fitting, tokens * p_.heads / (kTilesPerThread * HardwareThreads()), kMaxWideRows});
     return RoundUp(static_cast<int>(std::max<int64_t>(rows, 64)), limits_.panel_rows);
   }
 

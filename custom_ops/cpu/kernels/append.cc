@@ -28,6 +28,10 @@ void AppendTokens(const AttentionProblem& p, int entry, int first) {
     if (p.rotation.width) turn.Select(p.rotation.Row(entry, s.first_token + token, s.new_position + token));
     for (int head = 0; head < p.kv_heads; ++head) {
       const char* key = ElementAt(p.key.data, p.type, p.key.Offset(entry, s.first_token + token, head));
+      if (token + 1 < s.new_keys && slot.row + 1 < cache.rows) {
+        PrefetchRow(cache.key.Row(slot.block, head, slot.row + 1), RowBytes(cache.type, p.head_size));
+        PrefetchRow(cache.value.Row(slot.block, head, slot.row + 1), RowBytes(cache.type, p.value_head_size));
+      }
       PrepareHead(p, key, p.key_norm, turn, row);
       WriteCacheRow(cache.type, cache.key_scale, head, p.head_size, row, cache.key.Row(slot.block, head, slot.row));
 

@@ -87,9 +87,9 @@ void PrepareQueries(const Job& job) {
     const int query = job.memory.query[row], token = job.sequence.first_token + query;
     if (p.rotation.width) turn.Select(p.rotation.Row(tile.entry, token, job.sequence.query_position + query));
     float* to = job.memory.queries + row * job.query_stride();
-    const char* from = ElementAt(p.query.data, p.type, p.query.Offset(tile.entry, token, job.memory.head[row]));
-    PrepareHead(p, from, p.query_norm, turn, to);
-    ApplyScales(p.cache.type, p.cache.key_scale, tile.kv_head + row / tile.rows, p.head_size, to);
+    if (row + kRowsAhead < job.rows) PrefetchRow(job.QueryRow(row + kRowsAhead), RowBytes(p.type, p.head_size));
+    PrepareHead(p, job.QueryRow(row), p.query_norm, turn, to);
+    if (p.cache.key_scale.data) ApplyScales(p.cache.type, p.cache.key_scale, job.KvHead(row), p.head_size, to);
   }
 }
 

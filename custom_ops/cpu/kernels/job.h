@@ -10,6 +10,9 @@ namespace oa::cpu::OA_ISA {
 inline constexpr int kPanelVectors = kRegisters / 8;
 inline constexpr int kPanelRows = kPanelVectors * kLanes;
 
+// How many rows ahead queries and outputs are prefetched.
+inline constexpr int kRowsAhead = 8;
+
 // The softmax of some rows so far. A row's output is values / sum.
 struct Sums {
   float* max;     // [row], the largest score
@@ -53,6 +56,18 @@ struct Job {
 
   int query_stride() const { return PadToLanes(p.head_size); }
   int value_stride() const { return PadToLanes(p.value_head_size); }
+
+  const char* QueryRow(int row) const {
+    const int64_t offset = p.query.Offset(task.tile.entry, sequence.first_token + memory.query[row], memory.head[row]);
+    return ElementAt(p.query.data, p.type, offset);
+  }
+
+  char* OutputRow(int row) const {
+    const int64_t offset = p.output.Offset(task.tile.entry, sequence.first_token + memory.query[row], memory.head[row]);
+    return ElementAt(p.output.data, p.type, offset);
+  }
+
+  int KvHead(int row) const { return task.tile.kv_head + row / task.tile.rows; }
 
   // Calls visit(tile, next tile) for each tile of up to `capacity` keys.
   template <class Visit>

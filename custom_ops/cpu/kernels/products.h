@@ -90,7 +90,7 @@ struct Product {
 
 // As many columns as leave registers for one row of the panel and a scalar.
 template <int Vectors>
-inline constexpr int kBlockColumns = Vectors == kPanelVectors ? 6 : 8;
+inline constexpr int kBlockColumns = Min((kRegisters - 1 - Vectors) / Vectors, 8) / 2 * 2;
 
 template <class Arithmetic, int Vectors, int Columns, class Finish>
 OA_INLINE void MultiplyBlock(const Product& product, int first, Finish finish) {
@@ -124,7 +124,7 @@ OA_INLINE void Multiply(const Product& product, Prefetcher& prefetcher, Finish f
   constexpr int kColumns = kBlockColumns<Vectors>;
   int column = 0;
   // Two blocks of four keep more sums in flight than one of six and one of two.
-  for (int left; (left = product.columns - column) >= kColumns && (kColumns == 8 || left != 8); column += kColumns) {
+  for (int left; (left = product.columns - column) >= kColumns && (kColumns != 6 || left != 8); column += kColumns) {
     prefetcher.Step();
     MultiplyBlock<Arithmetic, Vectors, kColumns>(product, column, finish);
   }

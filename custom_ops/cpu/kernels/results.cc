@@ -58,18 +58,21 @@ float WeightFactor(const Job& job, int row) {
 
 void WriteOutput(const Job& job) {
   const AttentionProblem& p = job.p;
-  const Workspace& memory = job.memory;
-  const QueryTile& tile = job.task.tile;
-  for (int row = 0; row < job.rows; ++row) {
-    float* values = memory.sums.values + row * job.value_stride();
-    // A row that saw no key may have multiplied its weights of 0 with a NaN that another row sees.
-    const bool empty = memory.sums.sum[row] == 0;
-    const float factor = WeightFactor(job, row);
-    for (int i = 0; i < p.value_head_size; i += kLanes) Store(values + i, empty ? Vec{} : Load(values + i) * factor);
-    ApplyScales(p.cache.type, p.cache.value_scale, tile.kv_head + row / tile.rows, p.value_head_size, values);
-    const int64_t offset = p.output.Offset(tile.entry, job.sequence.first_token + memory.query[row], memory.head[row]);
-    StoreRow(p.type, values, p.value_head_size, ElementAt(p.output.data, p.type, offset));
-  }
+  const int channels = p.value_head_size;
+  WithDataFormat(p.type, [&](auto format) {
+    for (int row = 0; row < job.rows; ++row) {
+      if (row + kRowsAhead < job.rows) PrefetchRow(job.OutputRow(row + kRowsAhead), RowBytes(p.type, channels));
+      float* values = job.memory.sums.values + row * job.value_stride();
+      if (p.cache.value_scale.data) ApplyScales(p.cache.type, p.cache.value_scale, job.KvHead(row), channels, values);
+      // A row that saw no key may have multiplied its weights of 0 with a NaN that another row sees.
+      if (job.memory.sums.sum[row] == 0) std::memset(values, 0, sizeof(float) * channels);
+      const float factor = WeightFactor(job, row);
+      char* output = job.OutputRow(row);
+      ForEachVector(channels, [&](int i, int count) OA_INLINE_LAMBDA {
+        Write<decltype(format)>(output, i, Load(values + i) * factor, count);
+      });
+    }
+  });
 }
 
 }  // namespace oa::cpu::OA_ISA

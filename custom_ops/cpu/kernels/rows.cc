@@ -35,7 +35,6 @@ float LoadElement(DataType type, const void* data, int64_t offset) {
 }
 
 void ApplyScales(DataType cache_type, const QuantScale& scale, int head, int channels, float* row) {
-  if (!scale.data) return;
   const float unit = WithFormat(cache_type, [](auto format) { return decltype(format)::kUnit; });
   for (int i = 0; i < channels; i += kLanes) {
     Store(row + i, Load(row + i) * ReadScales(scale, head, i, channels - i) * unit);

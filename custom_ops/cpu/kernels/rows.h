@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/attention.h"
+#include "cpu/machine.h"
 #include "cpu/simd/formats.h"
 
 namespace oa::cpu::OA_ISA {
@@ -12,6 +13,11 @@ OA_INLINE const char* ElementAt(const void* data, DataType type, int64_t offset)
 
 OA_INLINE char* ElementAt(void* data, DataType type, int64_t offset) {
   return static_cast<char*>(data) + RowBytes(type, offset);
+}
+
+// Starts to fetch a row that is read or written soon. Rows of one head lie too far apart for the hardware to do so.
+OA_INLINE void PrefetchRow(const char* row, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(row + at);
 }
 
 // Rows of floats are padded to whole vectors. LoadRow writes that padding: with zeros, for a data type.
@@ -25,7 +31,7 @@ OA_INLINE Vec ReadScales(const QuantScale& scale, int head, int channel, int cou
   return Read<Float32>(scale.data + head * scale.head_stride, channel, count);
 }
 
-// Turns what a quantised format decodes to into real values. Does nothing for other caches.
+// Turns what a quantised format decodes to into real values.
 void ApplyScales(DataType cache_type, const QuantScale& scale, int head, int channels, float* row);
 
 // The cosines and sines of one token, for some of its channel pairs, shared by all its heads.

@@ -8,7 +8,8 @@
 namespace oa::cpu::OA_ISA {
 namespace {
 
-constexpr int kWideTileKeys = 64;
+// A panel's scores stay in L1. On Zen 5, 64 keys were 4% slower in bfloat16, and 128 no faster in any type.
+constexpr int kWideTileKeys = 96;
 
 // One panel of rows against the keys of a tile that any of those rows can see.
 template <class Arithmetic, int Vectors>

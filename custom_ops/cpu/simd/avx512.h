@@ -48,6 +48,9 @@ OA_INLINE void CopyFewBytes(void* to, const void* from, int bytes) {
   _mm512_mask_storeu_epi8(to, mask, _mm512_maskz_loadu_epi8(mask, from));
 }
 
+OA_INLINE void StoreStreaming(void* to, Vec x) { _mm512_stream_ps(static_cast<float*>(to), x); }
+OA_INLINE void FinishStreaming() { _mm_sfence(); }
+
 OA_INLINE Words Widen(Halves x) { return Words(_mm512_cvtepu16_epi32(__m256i(x))); }
 OA_INLINE Ints LoadSignedBytes(const void* from) { return Ints(_mm512_cvtepi8_epi32(__m128i(Load<Bytes>(from)))); }
 

@@ -24,6 +24,9 @@ OA_INLINE void StoreFolded(const Vec (&folded)[4], float* to, int stride) {
 
 OA_INLINE void CopyFewBytes(void* to, const void* from, int bytes) { std::memcpy(to, from, bytes); }
 
+OA_INLINE void StoreStreaming(void* to, Vec x) { Store(to, x); }
+OA_INLINE void FinishStreaming() {}
+
 OA_INLINE Words Widen(Halves x) { return vmovl_u16(x); }
 
 OA_INLINE Halves LoadSignedBytesAsHalves(const void* from) {

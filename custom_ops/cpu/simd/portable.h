@@ -33,6 +33,10 @@ OA_INLINE void StoreFolded(const Vec (&folded)[4], float* to, int stride) {
 // Copies at most a vector's bytes, and touches no others.
 OA_INLINE void CopyFewBytes(void* to, const void* from, int bytes) { std::memcpy(to, from, bytes); }
 
+// An aligned store that may bypass the cache. Other threads see it after FinishStreaming.
+OA_INLINE void StoreStreaming(void* to, Vec x) { Store(to, x); }
+OA_INLINE void FinishStreaming() {}
+
 OA_INLINE Words Widen(Halves x) { return __builtin_convertvector(x, Words); }
 
 OA_INLINE Ints LoadSignedBytes(const void* from) {

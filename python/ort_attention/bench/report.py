@@ -1,0 +1,119 @@
+"""Benchmark results as tables and as JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import statistics
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from ort_attention.bench.operators import Result
+from ort_attention.bench.table import GROUPS, PEERS, PREFILL_MEAN_TARGET
+from ort_attention.bench.timing import Timing
+from ort_attention.cli import terminal
+
+if TYPE_CHECKING:
+    from ort_attention.bench.model import Comparison
+
+PEER_TITLES = {"ort": "ORT", "unfused": "unfused", "plain": "plain"}
+_LEGEND = "Milliseconds: the median, and after ± half the interquartile range. Every answer was checked first."
+
+
+def _milliseconds(timing: Timing) -> str:
+    value = timing.milliseconds
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+
+
+def _with_spread(timing: Timing) -> str:
+    return _milliseconds(timing) + f" ±{timing.spread / 2:.0%}" * (timing.runs > 1)
+
+
+def _peer_cell(result: Result, name: str) -> str:
+    if name not in result.timings:
+        return "-" if name in result.absent else ""
+    return f"{_milliseconds(result.timings[name])} ({result.ratios[name]:.2f}x)"
+
+
+def _limit_cell(result: Result) -> str:
+    limit = result.limit
+    return f"{result.ratios['limit']:.0%} of {limit['rate']:.0f} {limit['unit']}" if limit else ""
+
+
+def _target_cell(result: Result) -> str:
+    def describe(name: str) -> str:
+        least = result.row.targets[name]
+        return f"{least:.0%}" if name == "limit" else f"{least:.3g}x {PEER_TITLES[name]}"
+
+    return ", ".join(f"{describe(name)} {'met' if met else 'MISSED'}" for name, met in result.met.items())
+
+
+def _cells(result: Result, peers: Sequence[str]) -> list[str]:
+    times = [_with_spread(result.timings["ours"]), *(_peer_cell(result, name) for name in peers)]
+    return [str(result.row.shape), *times, _limit_cell(result), _target_cell(result)]
+
+
+def _prefill_mean(results: Sequence[Result]) -> float | None:
+    speedups = [r.ratios["ort"] for r in results if r.row in GROUPS["prefill"] and "ort" in r.ratios]
+    return statistics.geometric_mean(speedups) if len(speedups) == len(GROUPS["prefill"]) else None
+
+
+def print_machine(machine: dict[str, str]) -> None:
+    terminal.say("{cpu}, {isa}; ort-attention {ort_attention} on ONNX Runtime {onnxruntime}".format(**machine), "bold")
+
+
+def print_operators(results: Sequence[Result]) -> None:
+    counts = list(dict.fromkeys(result.threads for result in results))
+    first = {result.row.shape: result.timings["ours"] for result in results if result.threads == counts[0]}
+    peers = [name for name in PEERS if any(name in r.timings or name in r.absent for r in results)]
+    titles = [PEER_TITLES[name] for name in peers]
+    for threads in counts:
+        shown = [result for result in results if result.threads == threads]
+        columns = [f"{threads} thread{'s' * (threads > 1)}", "ours", *titles, "limit", "target"]
+        rows = [_cells(result, peers) for result in shown]
+        if threads != counts[0]:
+            columns.append(f"against {counts[0]}")
+            for cells, result in zip(rows, shown, strict=True):
+                cells.append(f"{first[result.row.shape].milliseconds / result.timings['ours'].milliseconds:.1f}x")
+        terminal.say("")
+        terminal.print_table(columns, rows)
+        if mean := _prefill_mean(shown):
+            verdict = "met" if mean >= PREFILL_MEAN_TARGET else "MISSED"
+            terminal.say(f"Prefill is {mean:.2f}x ORT in geometric mean: {PREFILL_MEAN_TARGET}x {verdict}.")
+    terminal.say("")
+    terminal.say(f"{_LEGEND} Our speed-up is in brackets.", "dim")
+    if "plain" in peers:
+        terminal.say("plain: ours in float32, with a contiguous cache and no window.", "dim")
+    if any(result.absent for result in results):
+        terminal.say("-: it refuses the call, or gives a wrong answer; --json says which.", "dim")
+
+
+def operators_json(results: Sequence[Result]) -> list[dict[str, Any]]:
+    return [
+        {
+            "shape": str(result.row.shape),
+            "threads": result.threads,
+            "timings": {name: dataclasses.asdict(timing) for name, timing in result.timings.items()},
+            "ratios": result.ratios,
+            "limit": result.limit,
+            "targets": {name: {"least": result.row.targets[name], "met": met} for name, met in result.met.items()},
+            "absent": result.absent,
+        }
+        for result in results
+    ]
+
+
+def print_model(comparisons: Sequence[Comparison]) -> None:
+    terminal.say("")
+    terminal.print_table(
+        ["phase", "tokens", "threads", "original", "fused", "speed-up"],
+        (
+            [c.phase, f"{c.tokens:,}", c.threads, _with_spread(c.original), _with_spread(c.fused), f"{c.speedup:.2f}x"]
+            for c in sorted(comparisons, key=lambda c: (c.threads, c.phase == "decode"))
+        ),
+    )
+    terminal.say("")
+    terminal.say(_LEGEND + " Decode is one token." * any(c.phase == "decode" for c in comparisons), "dim")
+
+
+def model_json(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
+    return [dataclasses.asdict(comparison) | {"speedup": comparison.speedup} for comparison in comparisons]
