@@ -116,6 +116,7 @@ class Attention(Case):
     positions: str | None = None  # int64, int32: position_ids; tables, shared_tables: a table row per token
     norm: bool = False
     scale: float | None = None
+    drift: tuple | None = None  # added to the scores, from the first key to the last
     causal: bool = True
     window: int = -1
     softcap: float | None = None
@@ -173,6 +174,8 @@ class Attention(Case):
         draw = Draw(self.name, dtype)
         inputs = self._tokens(draw) | self._scales(draw) | self._options(draw)
         inputs |= self._pages(draw, inputs) if self.page else self._contiguous(draw, inputs)
+        if self.drift:
+            self._add_drift(inputs)
         returned = OUTPUTS[self.op][: 1 if self.cache in ("unreturned", "none") else 3]
         outputs = returned + ("output_qk",) * bool(self.qk_output)
         in_place = self.cache in ("in_place", "sliding") or (self.op, self.cache) == (PAGED, "unreturned")
@@ -224,6 +227,14 @@ class Attention(Case):
             "key": draw.normal(*keys, self.kv_heads * self._channels("k")),
             "value": draw.normal(*keys, self.kv_heads * self._channels("v")),
         }
+
+    def _add_drift(self, inputs):
+        """Through the first channel of every head, so that it needs no bias."""
+        inputs["query"][..., :: self.head_size] = self.head_size**0.5
+        drift = np.linspace(*self.drift, self.capacity)
+        inputs["past_key"][..., 0] = drift
+        for b, past in enumerate(self.past):
+            inputs["key"][b, :, :: self.head_size] = drift[past : past + self.new, None]
 
     def _scales(self, draw):
         inputs = {}

@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 
 from tests.ops import reference
-from tests.ops.backends import GPU_PATHS, ISAS, TARGETS, Run, on
+from tests.ops.backends import EACH_DEVICE, GPU_PATHS, ISAS, TARGETS, Run, on
 from tests.ops.call import GQA, PAGED, SPARSE
 from tests.ops.cases import CASES
 from tests.ops.inputs import Rotary
@@ -76,9 +76,10 @@ def test_equal_wherever_it_accepts_the_call(family, target):
     if family == "paged" and not target.on_gpu:
         pytest.skip("ONNX Runtime has no PagedAttention on the CPU")
     compared, differences = 0, []
-    for name, case in (CASES | MIXES).items():
-        if not name.startswith(family) or not is_comparable(case := plain(case), target.on_gpu):
-            continue
+    cases = [(name, plain(case)) for name, case in (CASES | MIXES).items() if name.startswith(family)]
+    cases = [(name, case) for name, case in cases if is_comparable(case, target.on_gpu)]
+    # A device's second type shares its code with the first, so a sample of a large family is enough there.
+    for name, case in cases[:: 1 if target in EACH_DEVICE else 1 + len(cases) // 40]:
         call = case.call(target.dtype)
         expected = reference.evaluate(call)
         try:
