@@ -18,10 +18,10 @@
 namespace oa::cpu {
 namespace {
 
-constexpr int kTries = 5;
+constexpr int kTries = 3;
 constexpr int kMaxThreads = 1024;
 constexpr size_t kShareAlignment = 4096;
-constexpr size_t kBytesPerTry = size_t{128} << 20;  // for each thread, so that starting it does not count
+constexpr size_t kBytesPerTry = size_t{512} << 20;  // for each thread: a sustained rate, not a lucky burst
 
 void CheckThreads(int threads) {
   if (threads < 1 || threads > kMaxThreads) Reject("threads must be in [1, ", kMaxThreads, "], but is ", threads);

@@ -58,8 +58,7 @@ struct PairArithmetic {
     const int stride = PackedStride(CeilDiv(channels, 2)), bytes = 2 * channels;
     for (int row = 0; row < count; ++row, to += stride) {
       for (int i = 0; i < bytes; i += sizeof(Vec)) {
-        const __mmask64 mask = _bzhi_u64(~uint64_t{0}, Min<int>(bytes - i, sizeof(Vec)));
-        Store(to + i / sizeof(float), Vec(_mm512_maskz_loadu_epi8(mask, rows[row] + i)));
+        Store(to + i / sizeof(float), LoadFewBytes(rows[row] + i, Min<int>(bytes - i, sizeof(Vec))));
       }
     }
   }

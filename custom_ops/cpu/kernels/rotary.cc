@@ -7,21 +7,14 @@ namespace oa::cpu::OA_ISA {
 namespace {
 
 constexpr int kRotaryTasksPerThread = 4;
+constexpr int64_t kMinRotaryTaskBytes = 64 << 10;
 constexpr int64_t kMaxRotaryTaskBytes = 1 << 20;
-constexpr int kRotaryPrefetchBytes = 4096;
-// An output this large would not stay in the cache anyway, and writing past it spares reading each line first:
-// on Zen 5, 32 MiB took 1.3 ms instead of 1.8, but 8 MiB 0.24 ms instead of 0.18.
+// A tensor this large is not in the cache, and its output would not stay there. So it is fetched ahead, and written
+// past the cache. On Zen 5 that took 32 MiB from 2.2 ms to 1.3, but 8 MiB from 0.18 ms to 0.24.
 constexpr int64_t kStreamedBytes = 16 << 20;
+constexpr int kRotaryPrefetchBytes = 4096;
 
 using Operand = RotaryProblem::Operand;
-
-template <class F>
-OA_INLINE void CopyUnrotated(const RotaryProblem& p, const char* from, char* to) {
-  const int first = BytesOf<F>(p.rotation.first_channel), end = first + BytesOf<F>(p.rotation.width);
-  const int rest = BytesOf<F>(p.head_size) - end;
-  if (first) std::memmove(to, from, first);
-  if (rest) std::memmove(to + end, from + end, rest);
-}
 
 // Streaming stores must fill whole cache lines.
 bool CanStream(const RotaryProblem& p) {
@@ -31,20 +24,25 @@ bool CanStream(const RotaryProblem& p) {
 }
 
 template <class F>
-OA_INLINE void RotateHeads(const RotaryProblem& p, const Operand& operand, int64_t entry, int64_t token,
-                           const Turn& turn, bool stream) {
-  const int bytes = BytesOf<F>(p.head_size);
+OA_INLINE void RotateHeads(const RotaryProblem& p, const Operand operand, int64_t entry, int64_t token,
+                           const Turn::Rotor rotor, bool stream) {
+  constexpr int kElement = F::kBits / 8;
+  const int bytes = kElement * p.head_size;
+  const int first = kElement * p.rotation.first_channel, end = first + kElement * p.rotation.width;
   // With heads outermost, what follows a row in memory is needed only for the next token.
   const int ahead = operand.input.head_stride < operand.input.token_stride ? kRotaryPrefetchBytes : bytes;
   alignas(Vec) char staged[kMaxHeadSize * sizeof(float)];
   for (int head = 0; head < operand.heads; ++head) {
-    const char* from = ElementAt(operand.input.data, p.type, operand.input.Offset(entry, token, head));
-    char* to = ElementAt(operand.output.data, p.type, operand.output.Offset(entry, token, head));
+    const char* from =
+        static_cast<const char*>(operand.input.data) + kElement * operand.input.Offset(entry, token, head);
+    char* output = static_cast<char*>(operand.output.data) + kElement * operand.output.Offset(entry, token, head);
+    char* to = stream ? staged : output;
+    rotor.Apply<F>(from, to);
+    if (first > 0) std::memmove(to, from, first);
+    if (end < bytes) std::memmove(to + end, from + end, bytes - end);
+    if (!stream) continue;
     PrefetchRow(from + ahead, bytes);
-    if (!stream) PrefetchRow(to + ahead, bytes);
-    turn.Apply<F>(from, stream ? staged : to);
-    CopyUnrotated<F>(p, from, stream ? staged : to);
-    for (int at = 0; stream && at < bytes; at += sizeof(Vec)) StoreStreaming(to + at, Load(staged + at));
+    for (int at = 0; at < bytes; at += sizeof(Vec)) StoreStreaming(output + at, Load(staged + at));
   }
 }
 
@@ -56,7 +54,7 @@ void RotateTokens(const RotaryProblem& p, int64_t first, int64_t end, bool strea
     int pair = 0;
     do {
       turn.Select(p.rotation.Row(entry, token, token), pair);
-      for (const Operand& operand : p.operands) RotateHeads<F>(p, operand, entry, token, turn, stream);
+      for (const Operand& operand : p.operands) RotateHeads<F>(p, operand, entry, token, turn.rotor(), stream);
     } while ((pair += Turn::kMaxPairs) < p.rotation.width / 2);
   }
   if (stream) FinishStreaming();
@@ -67,7 +65,8 @@ void RotateTokens(const RotaryProblem& p, int64_t first, int64_t end, bool strea
 void RunRotary(const RotaryProblem& p, ThreadPool& pool, Scratch&) {
   const int64_t tokens = int64_t{p.batch} * p.tokens;
   const int64_t bytes = tokens * RowBytes(p.type, p.head_size) * (int64_t{p.operands[0].heads} + p.operands[1].heads);
-  const int64_t wanted_tasks = Max<int64_t>(kRotaryTasksPerThread * HardwareThreads(), bytes / kMaxRotaryTaskBytes);
+  const int64_t share = bytes / (kRotaryTasksPerThread * HardwareThreads());
+  const int64_t wanted_tasks = Max<int64_t>(bytes / Min(Max(share, kMinRotaryTaskBytes), kMaxRotaryTaskBytes), 1);
   const int64_t step = CeilDiv(tokens, wanted_tasks), tasks = CeilDiv(tokens, step);
   const bool stream = bytes >= kStreamedBytes && CanStream(p);
   const auto rotate = WithDataFormat(p.type, [](auto format) { return &RotateTokens<decltype(format)>; });

@@ -86,7 +86,7 @@ void Turn::Interleave() {
 void PrepareHead(const AttentionProblem& p, const void* from, const Norm& norm, const Turn& turn, float* row) {
   LoadRow(p.type, from, p.head_size, row);
   if (norm.weight) Normalize(p, norm, row);
-  if (p.rotation.width) turn.Apply<Float32>(row, row);
+  if (p.rotation.width) turn.rotor().Apply<Float32>(row, row);
 }
 
 }  // namespace oa::cpu::OA_ISA

@@ -44,25 +44,35 @@ class Turn {
   // Takes up to kMaxPairs pairs from a table row, unless they are already here. Row -1 gives NaN.
   void Select(int64_t row, int first_pair = 0);
 
-  // Rotates those pairs of a head. `from` may be `to`.
-  template <class F>
-  OA_INLINE void Apply(const void* from, void* to) const {
-    const float *cos = cos_, *sin = sin_;
-    if (rotation_.interleaved) {
-      const int first = rotation_.first_channel + 2 * first_pair_;
-      ForEachVector(2 * pairs_, [&](int i, int count) OA_INLINE_LAMBDA {
-        const Vec x = Read<F>(from, first + i, count);
-        Write<F>(to, first + i, MulAdd(SwapPairs(x), Load(sin + i), x * Load(cos + i)), count);
+  // Rotates those pairs of a head. It is a small value, so that a loop over heads can keep it in registers.
+  struct Rotor {
+    const float *cos, *sin;
+    int pairs;
+    int low;   // the first pair's first channel
+    int high;  // its second
+    bool interleaved;
+
+    // `from` may be `to`.
+    template <class F>
+    OA_INLINE void Apply(const void* from, void* to) const {
+      if (interleaved) {
+        return ForEachVector(2 * pairs, [&](int i, int count) OA_INLINE_LAMBDA {
+          const Vec x = Read<F>(from, low + i, count);
+          Write<F>(to, low + i, MulAdd(SwapPairs(x), Load(sin + i), x * Load(cos + i)), count);
+        });
+      }
+      ForEachVector(pairs, [&](int i, int count) OA_INLINE_LAMBDA {
+        const Vec x = Read<F>(from, low + i, count), y = Read<F>(from, high + i, count);
+        const Vec c = Load(cos + i), s = Load(sin + i);
+        Write<F>(to, low + i, MulAdd(-y, s, x * c), count);
+        Write<F>(to, high + i, MulAdd(x, s, y * c), count);
       });
-      return;
     }
-    const int low = rotation_.first_channel + first_pair_, high = low + rotation_.width / 2;
-    ForEachVector(pairs_, [&](int i, int count) OA_INLINE_LAMBDA {
-      const Vec x = Read<F>(from, low + i, count), y = Read<F>(from, high + i, count);
-      const Vec c = Load(cos + i), s = Load(sin + i);
-      Write<F>(to, low + i, MulAdd(-y, s, x * c), count);
-      Write<F>(to, high + i, MulAdd(x, s, y * c), count);
-    });
+  };
+
+  OA_INLINE Rotor rotor() const {
+    const int low = rotation_.first_channel + (rotation_.interleaved ? 2 * first_pair_ : first_pair_);
+    return {cos_, sin_, pairs_, low, low + (rotation_.interleaved ? 1 : rotation_.width / 2), rotation_.interleaved};
   }
 
  private:

@@ -34,8 +34,6 @@ OA_INLINE void StoreFolded(const Vec (&folded)[4], float* to, int stride) {
   }
 }
 
-OA_INLINE void CopyFewBytes(void* to, const void* from, int bytes) { std::memcpy(to, from, bytes); }
-
 OA_INLINE void StoreStreaming(void* to, Vec x) { _mm256_stream_ps(static_cast<float*>(to), x); }
 OA_INLINE void FinishStreaming() { _mm_sfence(); }
 

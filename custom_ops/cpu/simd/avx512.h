@@ -43,9 +43,12 @@ OA_INLINE void StoreFolded(const Vec (&folded)[4], float* to, int stride) {
   if (Count > 3) _mm_storeu_ps(to + 3 * stride, _mm512_extractf32x4_ps(sums, 3));
 }
 
-OA_INLINE void CopyFewBytes(void* to, const void* from, int bytes) {
-  const __mmask64 mask = _bzhi_u64(~uint64_t{0}, bytes);
-  _mm512_mask_storeu_epi8(to, mask, _mm512_maskz_loadu_epi8(mask, from));
+OA_INLINE Vec LoadFewBytes(const void* from, int bytes) {
+  return Vec(_mm512_maskz_loadu_epi8(_bzhi_u64(~uint64_t{0}, bytes), from));
+}
+
+OA_INLINE void StoreFewBytes(void* to, Vec x, int bytes) {
+  _mm512_mask_storeu_epi8(to, _bzhi_u64(~uint64_t{0}, bytes), __m512i(x));
 }
 
 OA_INLINE void StoreStreaming(void* to, Vec x) { _mm512_stream_ps(static_cast<float*>(to), x); }

@@ -93,8 +93,8 @@ struct Float8Fnuz : Format<8> {
 };
 
 template <class F>
-OA_INLINE unsigned BytesOf(unsigned channels) {
-  return F::kBits >= 8 ? channels * (F::kBits / 8) : (channels + 1) / 2;
+OA_INLINE int64_t BytesOf(int64_t channels) {
+  return F::kBits >= 8 ? channels * (F::kBits / 8) : (channels + 1) >> 1;
 }
 
 // A vector of a row's channels, from `channel` on.
@@ -112,8 +112,7 @@ OA_INLINE void Write(void* row, int channel, Vec x) {
 template <class F>
 OA_INLINE Vec Read(const void* row, int channel, int count) {
   if (count >= kLanes) return Read<F>(row, channel);
-  Vec padded{};
-  CopyFewBytes(&padded, static_cast<const char*>(row) + BytesOf<F>(channel), BytesOf<F>(count));
+  const Vec padded = LoadFewBytes(static_cast<const char*>(row) + BytesOf<F>(channel), BytesOf<F>(count));
   return F::Decode(&padded);
 }
 
@@ -122,7 +121,7 @@ OA_INLINE void Write(void* row, int channel, Vec x, int count) {
   if (count >= kLanes) return Write<F>(row, channel, x);
   Vec padded{};
   F::Encode(&padded, x);
-  CopyFewBytes(static_cast<char*>(row) + BytesOf<F>(channel), &padded, BytesOf<F>(count));
+  StoreFewBytes(static_cast<char*>(row) + BytesOf<F>(channel), padded, BytesOf<F>(count));
 }
 
 // Calls step(channel, count) for each vector of a row. The count is a constant, except in the last, partial one.

@@ -22,8 +22,6 @@ OA_INLINE void StoreFolded(const Vec (&folded)[4], float* to, int stride) {
   for (int i = 0; i < Count; ++i) Store(to + i * stride, folded[i]);
 }
 
-OA_INLINE void CopyFewBytes(void* to, const void* from, int bytes) { std::memcpy(to, from, bytes); }
-
 OA_INLINE void StoreStreaming(void* to, Vec x) { Store(to, x); }
 OA_INLINE void FinishStreaming() {}
 

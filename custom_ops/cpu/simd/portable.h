@@ -30,9 +30,6 @@ OA_INLINE void StoreFolded(const Vec (&folded)[4], float* to, int stride) {
   for (int i = 0; i < Count; ++i) Store(to + i * stride, folded[i]);
 }
 
-// Copies at most a vector's bytes, and touches no others.
-OA_INLINE void CopyFewBytes(void* to, const void* from, int bytes) { std::memcpy(to, from, bytes); }
-
 // An aligned store that may bypass the cache. Other threads see it after FinishStreaming.
 OA_INLINE void StoreStreaming(void* to, Vec x) { Store(to, x); }
 OA_INLINE void FinishStreaming() {}

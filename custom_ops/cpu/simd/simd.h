@@ -58,6 +58,17 @@ OA_INLINE const char* Opaque(const char* pointer) {
   return pointer;
 }
 
+#ifndef OA_SIMD_AVX512
+// These touch only the first `bytes`, fewer than a vector's. The rest load as zeros. AVX-512 has masks for this.
+OA_INLINE Vec LoadFewBytes(const void* from, int bytes) {
+  Vec x{};
+  std::memcpy(&x, from, bytes);
+  return x;
+}
+
+OA_INLINE void StoreFewBytes(void* to, Vec x, int bytes) { std::memcpy(to, &x, bytes); }
+#endif
+
 OA_INLINE Vec Splat(float x) { return x - Vec{}; }
 OA_INLINE Vec ToFloat(Ints x) { return __builtin_convertvector(x, Vec); }
 OA_INLINE Vec Abs(Vec x) { return Vec(Words(x) & 0x7fffffff); }

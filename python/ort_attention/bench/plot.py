@@ -72,11 +72,13 @@ def draw_operators(results: Sequence[Result], title: str, path: Path) -> None:
     peers = [name for name in PEER_TITLES if any(name in result.ratios for result in results)]
     figure = _figure(9, 1.8 + len(results) * (0.15 + 0.15 * len(peers)))
     axes = figure.subplots()
-    for index, name in enumerate(peers):
-        speedups = {place: r.ratios[name] for place, r in enumerate(results) if name in r.ratios}
-        height = 0.8 / len(peers)
-        places = np.array(list(speedups)) - 0.4 + (index + 0.5) * height
-        bars = axes.barh(places, list(speedups.values()), height, label=PEER_TITLES[name], color=_COLOURS[name])
+    height = 0.8 / max(len(peers), 1)
+    present = [[name for name in peers if name in result.ratios] for result in results]
+    for name in peers:
+        rows = [row for row, names in enumerate(present) if name in names]
+        places = [row + (present[row].index(name) - (len(present[row]) - 1) / 2) * height for row in rows]
+        speedups = [results[row].ratios[name] for row in rows]
+        bars = axes.barh(places, speedups, height, label=PEER_TITLES[name], color=_COLOURS[name])
         axes.bar_label(bars, fmt="%.1fx", padding=2, fontsize=8)
     axes.set_yticks(range(len(results)), [f"{r.row.shape}{_suffix(r.threads, results, ', ')}" for r in results])
     axes.set(xlabel="our speed-up", ylim=(len(results) - 0.5, -0.5))
