@@ -1,19 +1,49 @@
-"""The fuser: finds attention by what a graph computes, and replaces it with our operators."""
+"""The fuser: finds attention by what a graph computes, and replaces it with our operators.
+
+`probing` evaluates parts of a graph, `matching` reads layers from it with that, and `writing` builds our nodes.
+"""
 
 from __future__ import annotations
 
 import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
 
-from ort_attention.rewrite.report import DOMAIN, LENGTH_INPUT, Layer, Report
+from ort_attention.rewrite.contrib import move_contrib_nodes
+from ort_attention.rewrite.fuser import fuse_graph
+from ort_attention.rewrite.graphs import Builder, names_in
+from ort_attention.rewrite.in_place import judge_in_place
+from ort_attention.rewrite.report import DOMAIN, LENGTH_INPUT, Layer, Refusal, Report
+from ort_attention.rewrite.static_cache import make_static
 
-__all__ = ["DOMAIN", "LENGTH_INPUT", "Layer", "Report", "excerpt", "rewrite_model"]
+__all__ = ["DOMAIN", "LENGTH_INPUT", "Layer", "Report", "rewrite_model"]
+
+
+def _inline_functions(model: ir.Model) -> None:
+    """A layer may be spread over several local functions, and shapes must be followed through all of them."""
+    if model.functions:
+        InlinePass()(model)
 
 
 def rewrite_model(model: ir.Model, *, static_cache: bool = False) -> Report:
     """Rewrite `model` in place, without reading its large weights."""
-    raise NotImplementedError
+    _inline_functions(model)
+    report = Report(already_fused=sum(node.domain == DOMAIN for node in model.graph.all_nodes()))
+    opset, names = model.opset_imports.get("", model.opset_imports.get("ai.onnx", 0)), names_in(model)
+    for graph in list(model.graphs()):
+        report.layers += fuse_graph(model, Builder(graph, opset, names))
+    report.layers += move_contrib_nodes(model.graph)
+    report.changed = bool(report.fused)
+    if report.changed:
+        model.opset_imports[DOMAIN] = 1
+    judge_in_place(model.graph, report)
 
-
-def excerpt(model: ir.Model, layer: Layer) -> ir.Model | None:
-    """The part of `model`, original or rewritten, that computes `layer`, with no large weights."""
-    raise NotImplementedError
+    report.static_cache = any(value.name == LENGTH_INPUT for value in model.graph.inputs)
+    if static_cache and not report.static_cache:
+        try:
+            if not report.in_place:
+                raise Refusal(report.in_place_reason or "it has no cache")
+            make_static(model, Builder(model.graph, opset, names))
+            report.static_cache = report.changed = True
+        except Refusal as refusal:
+            report.static_cache_reason = refusal.reason
+    return report

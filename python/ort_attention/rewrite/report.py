@@ -11,15 +11,6 @@ LENGTH_INPUT = "used_cache_length"
 
 
 @dataclass(frozen=True)
-class Cut:
-    """An activation at which an excerpt starts. A dimension is a size, or (model input, axis) to copy one."""
-
-    name: str
-    dtype: int
-    dims: tuple[int | tuple[str, int], ...]
-
-
-@dataclass(frozen=True)
 class Layer:
     """One attention block, or one rotation that no attention node absorbed."""
 
@@ -33,8 +24,6 @@ class Layer:
     window: int | None = None  # keys that a query sees, itself included
     block_size: int | None = None
     max_length: int | None = None  # the most tokens that the original's mask allows, if it has a limit
-    cuts: tuple[Cut, ...] = ()  # for `excerpt`
-    outputs: tuple[str, ...] = ()  # likewise
 
     @property
     def fused(self) -> bool:
@@ -79,3 +68,6 @@ class Refusal(Exception):
         super().__init__(reason)
         self.reason = reason
         self.hint = hint
+
+    def about(self, name: str, kind: str = "attention") -> Layer:
+        return Layer(name, kind, reason=self.reason, hint=self.hint)

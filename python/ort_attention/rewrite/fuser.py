@@ -1,0 +1,140 @@
+"""Fuses one graph: matches every layer first, and only then changes anything."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from ort_attention.rewrite.graphs import Builder, node_name, op, operands
+from ort_attention.rewrite.matching.context import Context
+from ort_attention.rewrite.matching.layer import Attention, find_attention
+from ort_attention.rewrite.matching.lone_rotary import LoneRotation, find_lone_rotation, may_rotate
+from ort_attention.rewrite.matching.masks import MaskReader
+from ort_attention.rewrite.matching.nodes import ATTENTION_NODES
+from ort_attention.rewrite.matching.softmax import value_product
+from ort_attention.rewrite.probing.facts import Facts
+from ort_attention.rewrite.probing.scenarios import is_mask
+from ort_attention.rewrite.probing.shapes import Unknown
+from ort_attention.rewrite.probing.survey import Survey, static
+from ort_attention.rewrite.report import Layer, Refusal
+from ort_attention.rewrite.writing import cleanup
+from ort_attention.rewrite.writing.attention import write_attention
+from ort_attention.rewrite.writing.lengths import Lengths
+from ort_attention.rewrite.writing.rotary import write_rotations
+from ort_attention.rewrite.writing.tensors import Tensors
+
+MIN_OPSET = 11
+
+
+@contextlib.contextmanager
+def _as_refusal() -> Iterator[None]:
+    try:
+        yield
+    except Unknown as error:
+        hint = "give every input a declared shape, fixed except for the batch and the lengths"
+        raise Refusal(f"its shapes could not be worked out: {error}", hint) from error
+    except RecursionError as error:
+        raise Refusal("its mask or shape code is too deep to follow") from error
+
+
+def _length_mask(survey: Survey, layers: list[Attention]) -> ir.Value | None:
+    """The model input that masks the keys of a growing cache, and so is as wide as they are many."""
+    for layer in layers:
+        if layer.operands.past and layer.operands.present and static(layer.block.keys.length) is None:
+            values = [layer.mask.pattern.key_mask, *(term.value for term in layer.mask.bias)]
+            used = {source for value in values if value is not None for source in survey.facts[value].inputs}
+            for source in survey.plan.dims:
+                if source in used and is_mask(source) and survey.dims(source)[-1] == layer.block.keys.length:
+                    return source
+    return None
+
+
+class _Fuser:
+    def __init__(self, model: ir.Model, context: Context, nodes: list[ir.Node]) -> None:
+        self.model, self.context, self.nodes = model, context, nodes
+        self.layers: dict[ir.Node, Layer] = {}
+        self.replacements: dict[ir.Value, ir.Value] = {}
+
+    def match(self, anchors: list[ir.Node]) -> list[Attention]:
+        masks, found = MaskReader(self.context.survey), []
+        presents: set[ir.Value] = set()
+        for anchor in anchors:
+            try:
+                with _as_refusal():
+                    found.append(find_attention(self.context, masks, anchor, node_name(anchor), presents))
+                presents.update(found[-1].operands.present or ())
+            except Refusal as refusal:
+                self.layers[anchor] = refusal.about(node_name(anchor))
+        return found
+
+    def write(self, tensors: Tensors, found: list[Attention]) -> set[ir.Value]:
+        """Returns the pasts and presents that our nodes now have."""
+        caches: set[ir.Value] = set()
+        for attention in found:
+            try:
+                with _as_refusal():
+                    written = write_attention(tensors, attention)
+            except Refusal as refusal:
+                self.layers[attention.block.anchor] = refusal.about(attention.name)
+                continue
+            self.layers[attention.block.anchor] = written.layer
+            self.replacements |= written.replacements
+            if attention.operands.present:
+                caches.update(attention.operands.past or (), attention.operands.present)
+        return caches
+
+    def match_rotations(self) -> list[LoneRotation]:
+        """Among the nodes that are still needed."""
+        read, found = cleanup.values_read(self.model, self.replacements), []
+        seen: set[ir.Node] = set()
+        for node in self.nodes:
+            if not may_rotate(node) or node in seen or node.outputs[0] not in read:
+                continue
+            with contextlib.suppress(Refusal), _as_refusal():
+                lone = find_lone_rotation(self.context, node, node_name(node))
+                if lone is not None and lone.result.value not in self.replacements:
+                    found.append(lone)
+                    seen |= lone.rotation.nodes
+            if op(node) == "RotaryEmbedding" and node not in seen:
+                self.layers[node] = Refusal("its type or shapes are not ones that we take").about(
+                    node_name(node), "rotary"
+                )
+        return found
+
+    def run(self, anchors: list[ir.Node]) -> list[Layer]:
+        survey, build = self.context.survey, self.context.build
+        found = self.match(anchors)
+        tensors = Tensors(Lengths(survey, build, _length_mask(survey, found)))
+        caches = self.write(tensors, found)
+        rotary = list(write_rotations(self.context, tensors, self.match_rotations()))
+        for written in rotary:
+            self.replacements |= written.replacements
+
+        if self.replacements:
+            self.replacements |= cleanup.rewire_shapes(
+                self.model, self.nodes, tensors.lengths, self.replacements, caches
+            )
+            cleanup.replace(build, self.replacements)
+            cleanup.remove_dead(self.model)
+        else:
+            cleanup.remove_nodes(build.nodes)
+        return [self.layers[node] for node in self.nodes if node in self.layers] + [each.layer for each in rotary]
+
+
+def fuse_graph(model: ir.Model, build: Builder) -> list[Layer]:
+    """Fuse the layers of `build.graph`, which is the model's graph or one inside it."""
+    nodes, facts = list(build.graph), Facts()
+    # For each anchor, the values that must have shapes: then Q, K, V and the mask all fit together.
+    anchors = {node: [*operands(node), node.outputs[0]] for node in nodes if op(node) in ATTENTION_NODES}
+    anchors |= {n: [p.outputs[0]] for n in nodes if op(n) == "Softmax" and (p := value_product(n, facts)) is not None}
+    targets = [value for node in nodes for value in anchors.get(node, node.outputs[:1] if may_rotate(node) else ())]
+    ordered = [node for node in nodes if node in anchors]
+    if build.opset < MIN_OPSET:
+        refusal = Refusal(f"the model's opset, {build.opset}, is older than {MIN_OPSET}", "export it at a newer opset")
+        return [refusal.about(node_name(node)) for node in ordered]
+    if not targets:
+        return []
+    inputs = list(dict.fromkeys([*model.graph.inputs, *build.graph.inputs]))
+    return _Fuser(model, Context(Survey(inputs, targets, facts, build.opset), build), nodes).run(ordered)

@@ -1,0 +1,112 @@
+"""Puts new values in the place of old ones, and removes what nothing needs any more."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_attention.rewrite.graphs import Builder, ancestry, data_needs, made_by, op, operands
+from ort_attention.rewrite.probing.shapes import Unknown
+from ort_attention.rewrite.writing.lengths import Lengths
+
+Replacements = Mapping[ir.Value, ir.Value]
+
+
+def _resolved(replacements: Replacements, value: ir.Value) -> ir.Value:
+    while value in replacements:
+        value = replacements[value]
+    return value
+
+
+def values_read(model: ir.Model, replacements: Replacements) -> set[ir.Value]:
+    """The values whose data the model will still need. Those that only lend their shape are not among them."""
+    roots = [_resolved(replacements, value) for value in model.graph.outputs]
+    return set(ancestry(roots, lambda node: [_resolved(replacements, value) for value in data_needs(node)]))
+
+
+def _size_picks(value: ir.Value, lengths: Lengths) -> Iterator[ir.Value]:
+    """A Shape's result, and the parts that are picked from it."""
+    yield value
+    for node in value.consumers():
+        is_pick = op(node) in ("Gather", "Slice", "Squeeze", "Unsqueeze") and node.inputs[0] is value
+        if is_pick and all(lengths.survey.constant(each) is not None for each in operands(node)[1:]):
+            yield from _size_picks(node.outputs[0], lengths)
+
+
+def rewire_shapes(
+    model: ir.Model, nodes: list[ir.Node], lengths: Lengths, replacements: Replacements, caches: set[ir.Value]
+) -> dict[ir.Value, ir.Value]:
+    """New sources for the sizes that were read from a cache, or from a tensor that is about to go."""
+    survey, build = lengths.survey, lengths.build
+    read = values_read(model, replacements)
+
+    def stays(value: ir.Value) -> bool:
+        return (value in read or value.producer() is None) and value not in caches
+
+    rewired = {}
+    for node in nodes:
+        if op(node) != "Shape" or stays(source := operands(node)[0]):
+            continue
+        for pick in _size_picks(node.outputs[0], lengths):
+            try:
+                data = np.stack([probe.data(pick) for probe in survey.probes], axis=-1)
+            except (Unknown, ValueError):
+                continue
+            sizes = [lengths.find(tuple(dim), source, stays) for dim in data.reshape(-1, data.shape[-1]).tolist()]
+            if data.ndim <= 2 and len(found := [size for size in sizes if size is not None]) == len(sizes):
+                vector = build.vector(found)
+                rewired[pick] = vector if data.ndim == 2 else build("Gather", vector, 0)
+    return rewired
+
+
+def _bypass_copies(replacements: dict[ir.Value, ir.Value], graph: ir.Graph) -> None:
+    """A present must be the model's output itself, or it could not share a buffer with the past."""
+    for output in graph.outputs:
+        value = output
+        while value not in replacements and (node := made_by(value, "Identity", "Cast")):
+            value = operands(node)[0]
+            new = _resolved(replacements, value)
+            if op(node) == "Cast" and node.attributes.get_int("to") != output.dtype:
+                break
+            if new is not value and new.dtype == output.dtype:
+                replacements[output] = new
+
+
+def replace(build: Builder, replacements: Replacements) -> None:
+    """New values take over the names of those that they replace, so that outputs keep theirs."""
+    replacements = dict(replacements)
+    _bypass_copies(replacements, build.graph)
+    named: set[ir.Value] = set()
+    for old in sorted(replacements, key=lambda value: not value.is_graph_output()):
+        new = _resolved(replacements, old)
+        if old.is_graph_output():
+            if new in named or new.is_graph_output() or new.producer() is None or new.graph is not old.graph:
+                new = build.node("Identity", [new], {}, 1, "").outputs[0]
+            new.name, old.name = old.name, build.fresh_name("replaced")
+            new.type, new.shape, new.doc_string = old.type or new.type, old.shape, old.doc_string
+            named.add(new)
+        elif new.shape is None and old.shape is not None:
+            new.type, new.shape = old.type, old.shape
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def remove_nodes(nodes: list[ir.Node]) -> None:
+    for node in nodes:
+        for index in range(len(node.inputs)):
+            node.replace_input_with(index, None)
+    for node in nodes:
+        if node.graph is not None:
+            node.graph.remove(node)
+
+
+def remove_dead(model: ir.Model) -> None:
+    """Weights that are listed as inputs stay, since a caller may feed them."""
+    live = {value.producer() for value in ancestry(model.graph.outputs)}
+    remove_nodes([node for node in model.graph.all_nodes() if node not in live])
+    for graph in model.graphs():
+        for name, value in list(graph.initializers.items()):
+            if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
+                del graph.initializers[name]
+    model.graph.sort()
