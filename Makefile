@@ -1,0 +1,42 @@
+# `make demo` and `make test` need only a fresh clone, Python 3.11 or later and a C++ compiler.
+PYTHON ?= python3
+# Which ONNX Runtime to install: cpu or gpu.
+RUNTIME ?= $(if $(and $(shell command -v nvcc),$(shell nvidia-smi -L 2>/dev/null | grep ^GPU)),gpu,cpu)
+
+BIN := .venv/bin
+NATIVE_SOURCES := $(shell find custom_ops cmake -type f) CMakeLists.txt pyproject.toml
+CXX_FILES = $(shell find custom_ops examples tests -name '*.h' -o -name '*.cc' -o -name '*.cpp' -o -name '*.cu')
+
+.PHONY: demo test lint format install
+
+demo: install
+	$(BIN)/python -m models.decoder build/demo/model.onnx --preset demo
+	$(BIN)/ort-attention fuse build/demo/model.onnx -o build/demo/fused.onnx --strict
+	$(BIN)/ort-attention verify build/demo/model.onnx build/demo/fused.onnx
+	$(BIN)/ort-attention bench build/demo/model.onnx
+
+test: install
+	$(BIN)/python -m pytest -q
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/mypy
+
+format: install
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+install: .venv/installed
+
+# The build tools stay in the environment, so that their paths stay the same and a rebuild is incremental.
+.venv/tools:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q scikit-build-core pybind11 cmake ninja
+	touch $@
+
+.venv/installed: .venv/tools $(NATIVE_SOURCES)
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install -q --no-build-isolation -e ".[$(RUNTIME),test,lint]"
+	touch $@
