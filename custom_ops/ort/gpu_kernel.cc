@@ -20,7 +20,7 @@ class GpuKernel final : public Kernel {
 
     bool CanReadValues() const override { return false; }
     void Attend(const AttentionPlan& plan) override { gpu::Attend(plan, options_, stream_, *this); }
-    void Rotate(const RotaryProblem& problem) override { gpu::Rotate(problem, options_, stream_); }
+    void Rotate(const RotaryProblem& problem) override { gpu::Rotate(problem, stream_); }
     void Copy(void* to, const void* from, size_t bytes) override { gpu::Copy(to, from, bytes, stream_); }
 
    private:

@@ -1,0 +1,170 @@
+// Chooses the kernel for an attention problem, cuts the problem into work items and queues the passes.
+#include "gpu/backend.h"
+
+#include <cstdlib>
+
+#include "core/error.h"
+#include "gpu/job.h"
+
+namespace oa::gpu {
+namespace {
+
+constexpr int kMaxAppendedInKernel = 16;  // tokens; one block appends all that fall in its spans
+constexpr int kMaxSplits = 256;
+
+std::string Variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? value : "";
+}
+
+int ViewAlignment(const InputView& view, DataType type, int channels) {
+  return Alignment(view.data, RowBytes(type, view.token_stride), RowBytes(type, channels));
+}
+
+int CacheAlignment(const CacheView& view, DataType type, int channels) {
+  return Alignment(view.data, view.row_stride, RowBytes(type, channels));
+}
+
+Job Describe(const AttentionProblem& p) {
+  Job job = {};
+  job.problem = p;
+  const bool whole_heads = p.head_size % 8 == 0 && p.value_head_size % 8 == 0;
+  job.query_alignment = ViewAlignment(p.query, p.type, p.head_size);
+  job.cache_alignment = Min(CacheAlignment(p.cache.key, p.cache.type, p.head_size),
+                            CacheAlignment(p.cache.value, p.cache.type, p.value_head_size));
+  job.whole_inputs =
+      whole_heads && Alignment(p.query.data, p.key.data, p.value.data, p.query_norm.weight, p.key_norm.weight) == 16;
+  job.whole_cache = whole_heads && job.cache_alignment >= Min<int64_t>(RowBytes(p.cache.type, 8), 16);
+  job.whole_output = whole_heads && Alignment(p.output.data) == 16;
+  job.whole_rotation = p.rotation.width % 16 == 0 && Alignment(p.rotation.cos, p.rotation.sin) == 16;
+  return job;
+}
+
+// Heads with different layouts visit different keys, so they cannot share a tile.
+int Pack(const AttentionProblem& p) { return p.mask.blocks.layouts > 1 ? 1 : p.group(); }
+
+AttentionKernel Choose(const Job& job, const Options& options, const Device& device) {
+  const AttentionProblem& p = job.problem;
+  const int64_t rows = CeilDiv<int64_t>(job.Tokens(p.query_length), p.batch) * Pack(p);
+  const bool tensor_cores = !p.qk && (p.type != DataType::kFloat32 || options.tf32);
+  AttentionKernel kernel;
+#ifdef OA_WITH_SM90
+  if (tensor_cores && options.newest >= KernelFamily::kSm90 && device.capability == 90 && rows > 64) {
+    kernel = ChooseSm90Kernel(job);
+  }
+#endif
+  if (!kernel.launch && tensor_cores && options.newest >= KernelFamily::kSm80) {
+    kernel = ChooseSm80Kernel(job, device, rows);
+  }
+  return kernel.launch ? kernel : ChoosePortableKernel(job);
+}
+
+// The count that finishes soonest, if a span takes one unit of time and starting and ending a work item a few more.
+int CountSplits(const Job& job, const AttentionKernel& kernel, const Device& device, int64_t tiles) {
+  const AttentionProblem& p = job.problem;
+  const int64_t slots = int64_t{device.multiprocessors} * kernel.resident;
+  if (p.qk || tiles >= 4 * slots) return 1;
+  if (const char* forced = std::getenv("OA_TUNE_SPLITS"))
+    return Max<int64_t>(1, Min<int64_t>(job.Spans(), std::atof(forced) * device.multiprocessors / tiles));
+  const int spans = p.mask.window < 0 ? job.Spans() : Min(job.Spans(), (p.mask.window + p.query_length) / kSpan + 2);
+  const int overhead = 2 + kernel.rows / 16;
+  int best = 1;
+  int64_t best_time = INT64_MAX;
+  // Layouts repeat with periods that are powers of two; an odd count spreads their blocks over the splits.
+  for (int splits = 1; splits <= Min(spans, kMaxSplits) && tiles * splits <= 4 * slots;
+       splits += p.mask.blocks.rows ? 2 : 1) {
+    const int64_t time =
+        CeilDiv(tiles * splits, slots) * (CeilDiv(spans, splits) + overhead) + (splits > 1) * overhead / 2;
+    if (time < best_time) best = splits, best_time = time;
+  }
+  return best;
+}
+
+Tiling Cut(const Job& job, const AttentionKernel& kernel, const Device& device) {
+  const AttentionProblem& p = job.problem;
+  Tiling tiling = {};
+  tiling.pack = Pack(p);
+  tiling.rows = kernel.rows;
+  if (p.mask.blocks.rows) {
+    tiling.rows = Min<int64_t>(tiling.rows, int64_t{kMaxBlockRows - 1} * p.mask.blocks.block_size * tiling.pack);
+  }
+  tiling.tiles = CeilDiv(p.query_length * tiling.pack, tiling.rows);
+  tiling.columns = p.heads / tiling.pack;
+  const int64_t compact_tiles = int64_t{p.lengths.tokens} * tiling.pack / tiling.rows + p.batch;
+  tiling.compact = job.Ragged() && compact_tiles < int64_t{tiling.tiles} * p.batch;
+  if (tiling.compact) {
+    tiling.tiles = static_cast<int>(compact_tiles);
+  } else {
+    tiling.columns *= p.batch;
+  }
+
+  const int64_t head_bytes = RowBytes(p.cache.type, p.head_size + p.value_head_size) * Max(p.lengths.total, 1);
+  const int64_t fitting = Max<int64_t>(device.l2_bytes / 2 / head_bytes, 1) * (p.group() / tiling.pack);
+  tiling.section = CeilDiv<int64_t>(tiling.columns, CeilDiv<int64_t>(tiling.columns, fitting));
+  const int64_t tiles = int64_t{tiling.tiles} * tiling.columns;
+  // The compact count is a bound that can be twice the truth.
+  const int64_t busy_tiles = tiling.compact ? Max<int64_t>(tiling.tiles - p.batch, p.batch) * tiling.columns : tiles;
+  tiling.splits = CountSplits(job, kernel, device, busy_tiles);
+  return tiling;
+}
+
+template <class T>
+T* Allocate(Scratch& scratch, int64_t count) {
+  return static_cast<T*>(scratch.Allocate(sizeof(T) * count));
+}
+
+void AllocateScratch(Job& job, const AttentionKernel& kernel, Scratch& scratch) {
+  const AttentionProblem& p = job.problem;
+  if (job.tiling.splits > 1) {
+    const int64_t parts = job.Tokens(p.query_length) * p.heads * job.tiling.splits;
+    job.partials.width = RoundUp(p.value_head_size, 8);
+    job.partials.softmax = Allocate<Partials::Softmax>(scratch, parts);
+    job.partials.values = Allocate<float>(scratch, parts * job.partials.width);
+  }
+  if (p.mask.keys && (kernel.persistent || job.tiling.tiles > 1)) {
+    job.key_bits = Allocate<uint64_t>(scratch, int64_t{p.batch} * job.Spans());
+  }
+  if (kernel.persistent) job.next_item = Allocate<int>(scratch, 1);
+}
+
+}  // namespace
+
+Options ReadOptions() {
+  Options options;
+  const std::string family = Variable("ORT_ATTENTION_GPU_KERNELS"), tf32 = Variable("ORT_ATTENTION_TF32");
+  if (family == "portable") {
+    options.newest = KernelFamily::kPortable;
+  } else if (family == "sm80") {
+    options.newest = KernelFamily::kSm80;
+  } else if (!family.empty() && family != "sm90") {
+    Reject("ORT_ATTENTION_GPU_KERNELS must be sm90, sm80 or portable, but is ", Quoted(family));
+  }
+  if (!tf32.empty() && tf32 != "0" && tf32 != "1") Reject("ORT_ATTENTION_TF32 must be 0 or 1, but is ", Quoted(tf32));
+  options.tf32 = tf32 != "0";
+  return options;
+}
+
+void Attend(const AttentionPlan& plan, const Options& options, void* stream, Scratch& scratch) {
+  const AttentionProblem& p = plan.problem;
+  const Queue queue = {CurrentDevice(), stream};
+  Job job = Describe(p);
+  if (const int64_t rows = job.Tokens(Max(p.query_length, p.key_length)) * p.heads; rows > int64_t{1} << 30) {
+    Reject("on a GPU, the tokens of query and key times num_heads must be at most 2^30, but are ", rows);
+  }
+  AttentionKernel kernel;
+  if (p.query_length) {
+    kernel = Choose(job, options, queue.device);
+    job.tiling = Cut(job, kernel, queue.device);
+    // Entries of a ragged batch may read pages that others write, so all writes must come first.
+    job.appends = kernel.can_append && p.cache.append && p.key_length <= kMaxAppendedInKernel && !job.Ragged();
+    AllocateScratch(job, kernel, scratch);
+  }
+
+  CopyCache(plan.before, p, queue);
+  Prepare(job, queue);
+  if (kernel.launch) kernel.launch(job, queue);
+  if (job.tiling.splits > 1) MergeSplits(job, queue);
+  CopyCache(plan.after, p, queue);
+}
+
+}  // namespace oa::gpu

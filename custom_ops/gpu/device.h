@@ -1,0 +1,47 @@
+// The current GPU, and launching kernels on it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace oa::gpu {
+
+struct Device {
+  int index;
+  int capability;  // 80 for sm_80
+  int multiprocessors;
+  int shared_per_block;  // bytes, at most
+  int shared_per_multiprocessor;
+  int l2_bytes;
+  bool overlaps_launches;  // see AwaitPreviousKernel
+};
+
+// The device that the provider made current. Throws Error if this build has no kernels for it.
+const Device& CurrentDevice();
+
+struct Queue {
+  const Device& device;
+  void* stream;
+};
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  size_t shared_bytes = 0;
+};
+
+void LaunchUntyped(const void* kernel, const Queue& queue, const Grid& grid, const void* arguments);
+
+template <class Arguments>
+void Launch(void (*kernel)(Arguments), const Queue& queue, const Grid& grid, const Arguments& arguments) {
+  LaunchUntyped(reinterpret_cast<const void*>(kernel), queue, grid, &arguments);
+}
+
+// The largest power of two, up to 16, that divides all these addresses and byte counts.
+template <class... Values>
+int Alignment(Values... values) {
+  const uintptr_t bits = (uintptr_t{16} | ... | (uintptr_t)values);
+  return static_cast<int>(bits & -bits);
+}
+
+}  // namespace oa::gpu

@@ -1,0 +1,55 @@
+// What the portable kernels need of the GPU's language and runtime.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#define OA_DEVICE __device__ __forceinline__
+// Lets a kernel refer to its parameter without copying it to local memory.
+#define OA_GRID_CONSTANT __grid_constant__
+
+namespace oa::gpu {
+
+inline constexpr int kWaveSize = 32;
+using WaveMask = uint32_t;
+
+// Every lane of the wave must take part in these.
+OA_DEVICE float ShuffleXor(float value, int distance) { return __shfl_xor_sync(~0u, value, distance); }
+OA_DEVICE WaveMask Ballot(bool predicate) { return __ballot_sync(~0u, predicate); }
+OA_DEVICE void SyncWave() { __syncwarp(); }
+
+OA_DEVICE char* SharedMemory() {
+  extern __shared__ __align__(16) char shared_memory[];
+  return shared_memory;
+}
+
+// From Hopper on, a kernel is launched while the one before it still runs. Every kernel calls this before it touches
+// global memory: it waits for that kernel's results, then lets the next one be launched.
+OA_DEVICE void AwaitPreviousKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+OA_DEVICE float HalfBitsToFloat(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// Two values, rounded to nearest even, `low` in the low half.
+OA_DEVICE uint32_t PackHalves(float low, float high) {
+  uint32_t bits;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+OA_DEVICE uint32_t PackBFloat16s(float low, float high) {
+  uint32_t bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+}  // namespace oa::gpu

@@ -1,0 +1,354 @@
+// Attention with mma.sync, for Ampere and later, and for decoding on Hopper too.
+// Four warps share a ring of K and V stages that cp.async fills, with zeros for keys that are not live.
+// A wide block, for prefill, gives each warp its own rows. A narrow block has as few as 16 rows: a group's query heads
+// and a few tokens, so that the cache, whose bandwidth is the limit, is read once. Its warps divide the keys instead.
+// It also appends the new keys that fall in its spans, which makes a decode step one launch, plus the merge.
+#pragma once
+
+#include "gpu/nvidia/fragment_output.h"
+#include "gpu/sm80/products.h"
+#include "gpu/sm80/shape.h"
+#include "gpu/token_rows.h"
+
+namespace oa::gpu::sm80 {
+
+struct Arguments {
+  Job job;
+  int row_warps;
+  int stages;
+};
+
+template <class Shape>
+class Block {
+  using T = typename Shape::Data;
+  using Math = Products<T, Shape::kStorage>;
+  static constexpr bool kQuantised = Shape::kStorage != Storage::kPlain;
+  static constexpr int kRowTiles = Shape::kRowTiles, kStepKeys = Shape::kStepKeys, kStageKeys = Shape::kStageKeys;
+  static constexpr int kStagesPerSpan = kSpan / kStageKeys;
+  static constexpr int kSums = Shape::kValueChannels / 2;
+
+ public:
+  OA_DEVICE Block(const Arguments& arguments, int first_channel)
+      : job_(arguments.job),
+        p_(job_.problem),
+        first_channel_(first_channel),
+        row_warps_(Shape::kWide ? kWarps : arguments.row_warps),
+        stages_(Shape::kWide ? 2 : arguments.stages),
+        queries_(SharedMemory() + kTileBytes + SpanTable::Bytes(p_)),
+        ring_(queries_ + Shape::Rows(row_warps_) * Shape::kQueryPitch) {}
+
+  OA_DEVICE void Run() {
+    const bool copies_queries = !kQuantised && !TransformsQueries(p_);
+    if (copies_queries) CopyQueries();
+    if (!Shape::kWide && job_.appends) Append();
+    const float key_scale = kQuantised ? LargestKeyScale() : 1;
+    const Scoring scoring(p_, p_.scale * (kQuantised ? key_scale * CodeUnit(p_.cache.type) : 1));
+    const Scanner<BlockSync> scanner = {job_, tile_, table_, static_cast<int>(threadIdx.x), kThreads, {}};
+
+    SpanRun run = SpansOf(job_, tile_);
+    for (bool first = true; first || run.count > 0; first = false, run = run.NextRound()) {
+      scanner.Scan(run);
+      const int end = run.InRound() * kStagesPerSpan;
+      int loading = NextLive(0, end);
+      const auto load_next = [&](int slot) {
+        if (loading < end) {
+          LoadStage(run, loading, ring_ + slot * Shape::kStageBytes);
+          loading = NextLive(loading + 1, end);
+        }
+        CommitCopies();
+      };
+#pragma unroll 1
+      for (int slot = 0; slot < stages_ - 1; ++slot) load_next(slot);
+      if (first && !copies_queries) TransformQueries(key_scale);
+
+      int slot = 0;
+#pragma unroll 1
+      for (int part = NextLive(0, end); part < end; part = NextLive(part + 1, end)) {
+        AwaitOldestStage();
+        load_next((slot ? slot : stages_) - 1);
+        Consume(run, part, ring_ + slot * Shape::kStageBytes, scoring);
+        slot = slot + 1 < stages_ ? slot + 1 : 0;
+      }
+      AwaitCopies<0>();
+      __syncthreads();
+    }
+    Finish(scoring);
+  }
+
+ private:
+  OA_DEVICE int RowWarp() const { return warp_ & (row_warps_ - 1); }
+  OA_DEVICE int KeyWarp() const { return Shape::kWide ? 0 : warp_ >> (row_warps_ / 2); }
+  OA_DEVICE int KeyWarps() const { return Min(kWarps >> (row_warps_ / 2), kStageKeys / kStepKeys); }
+  OA_DEVICE int FirstRow() const { return RowWarp() * kRowTiles * 16; }
+
+  // A part is the keys of one stage, numbered through the round.
+  OA_DEVICE int NextLive(int part, int end) const {
+    constexpr uint64_t kStageBits = kWholeSpan >> (kSpan - kStageKeys);
+    while (part < end && !(table_.live[part / kStagesPerSpan] >> part % kStagesPerSpan * kStageKeys & kStageBits))
+      ++part;
+    return part;
+  }
+
+  OA_DEVICE void AwaitOldestStage() const {
+    static_assert(kMaxStages == 4);
+    if (stages_ == 2) AwaitCopies<0>();
+    if (stages_ == 3) AwaitCopies<1>();
+    if (stages_ == 4) AwaitCopies<2>();
+    __syncthreads();
+  }
+
+  OA_DEVICE void CopyQueries() const {
+    constexpr unsigned kPieces = Shape::kKeyChannels * sizeof(T) / 16;
+#pragma unroll 1
+    for (unsigned i = threadIdx.x; i < Shape::Rows(row_warps_) * kPieces; i += kThreads) {
+      const int byte = i % kPieces * 16;
+      const TileRow row = tile_.Row(job_, i / kPieces);
+      CopyPadded(queries_ + i / kPieces * Shape::kQueryPitch + byte,
+                 reinterpret_cast<const char*>(tile_.template Query<T>(p_, row)) + byte,
+                 row.real ? p_.head_size * static_cast<int>(sizeof(T)) - byte : 0, job_.query_alignment);
+    }
+  }
+
+  // Q takes the scales of K's channels, relative to the largest so that it keeps its range.
+  OA_DEVICE void TransformQueries(float key_scale) const {
+    constexpr int kLanes = LanesPerRow(Shape::kKeyChannels);
+#pragma unroll 1
+    for (int row = threadIdx.x / kLanes; row < Shape::Rows(row_warps_); row += kThreads / kLanes) {
+      T* to = reinterpret_cast<T*>(queries_ + row * Shape::kQueryPitch);
+      const RowLanes lanes = {kLanes, static_cast<int>(threadIdx.x % kLanes)};
+      TransformQuery<T>(job_, tile_, row, lanes, Shape::kKeyChannels, [&](int first, const Chunk& chunk) {
+        if constexpr (kQuantised) {
+#pragma unroll
+          for (int i = 0; i < kChunk; ++i) {
+            const float scale = p_.cache.key_scale.At(tile_.kv_head, Min(first + i, p_.head_size - 1));
+            const float relative = scale == key_scale ? 1 : __fdividef(scale, key_scale);
+            to[Math::QueryPosition(first + i)] = FromFloat<T>(chunk.values[i] * relative);
+          }
+        } else {
+          StoreChunk(to + first, kChunk, true, chunk);
+        }
+      });
+    }
+  }
+
+  // NaN if a scale is not a positive number.
+  OA_DEVICE float LargestKeyScale() const {
+    float largest = 0;
+    const auto bad = [](float scale) { return !(scale > 0 && scale < INFINITY); };
+    bool any_bad = false;
+#pragma unroll
+    for (int first = 0; first < Shape::kKeyChannels; first += 32) {
+      const float scale = p_.cache.key_scale.At(tile_.kv_head, Min(first + lane_, p_.head_size - 1));
+      largest = fmaxf(largest, scale);
+      any_bad |= bad(scale) | bad(p_.cache.value_scale.At(tile_.kv_head, Min(first + lane_, p_.value_head_size - 1)));
+    }
+    return __any_sync(~0u, any_bad) ? NAN : MaxOverLanes(largest, 32);
+  }
+
+  // Every block that reads a new key writes it first, so several may write the same bytes.
+  OA_DEVICE void Append() const {
+    constexpr int kLanes = LanesPerRow(Shape::kKeyChannels);
+    const Sequence& s = tile_.sequence;
+#pragma unroll 1
+    for (int first = 0; first < s.new_keys; first += kThreads / kLanes) {
+      const int token = first + threadIdx.x / kLanes;
+      const unsigned span = (s.new_position + token) / kSpan;
+      const bool active = token < s.new_keys && span % job_.tiling.splits == tile_.split;
+      if (!__any_sync(~0u, active)) continue;
+      AppendToken<T, kQuantised>(job_, s, tile_.entry, token, tile_.kv_head, active,
+                                 {kLanes, static_cast<int>(threadIdx.x % kLanes)});
+    }
+  }
+
+  // Each warp loads a quarter of the keys, which lie together even in a paged cache.
+  OA_DEVICE void LoadStage(const SpanRun& run, int part, char* stage) const {
+    const int span = part / kStagesPerSpan, row = warp_ * (kStageKeys / kWarps);
+    const unsigned key = part % kStagesPerSpan * kStageKeys + row;
+    CacheSlot slot = table_.Slot(p_.cache, tile_, span, run.FirstKey(span), key / kPageRun);
+    slot.row += key % kPageRun;
+    const auto live = static_cast<uint32_t>(table_.live[span] >> key);
+    const auto bytes = [](int channels) { return (channels * Math::kBits + 7) / 8; };
+    LoadRows<Shape::kKeyPitch>(stage + row * Shape::kKeyPitch, p_.cache.key.Row(slot.block, tile_.kv_head, slot.row),
+                               p_.cache.key.row_stride, bytes(p_.head_size), live);
+    LoadRows<Shape::kValuePitch>(stage + Shape::kKeyBytes + row * Shape::kValuePitch,
+                                 p_.cache.value.Row(slot.block, tile_.kv_head, slot.row) + bytes(first_channel_),
+                                 p_.cache.value.row_stride, bytes(p_.value_head_size - first_channel_), live);
+  }
+
+  template <int kPitch>
+  OA_DEVICE void LoadRows(char* to, const char* from, int64_t stride, int bytes, uint32_t live) const {
+    constexpr int kPieces = (kPitch - kPadding) / 16, kRounds = kStageKeys / kWarps * kPieces / 32;
+    const int first_row = lane_ / kPieces, first_byte = lane_ % kPieces * 16;
+    to += first_row * kPitch + first_byte;
+    from += first_row * stride + first_byte;
+    bytes -= first_byte;
+    live = bytes > 0 ? live >> first_row : 0;
+    if (job_.cache_alignment == 16) {
+#pragma unroll
+      for (int i = 0; i < kRounds; ++i) {
+        const int row = i * 32 / kPieces, byte = i * 32 % kPieces * 16;
+        if (i && !byte) from += Max(32 / kPieces, 1) * stride;
+        CopyAsync(SharedAddress(to) + row * kPitch + byte, from + byte, live >> row & 1 && (!byte || byte < bytes));
+      }
+      return;
+    }
+#pragma unroll 1
+    for (int i = 0; i < kRounds; ++i) {
+      const int row = i * 32 / kPieces, byte = i * 32 % kPieces * 16;
+      CopyPadded(to + row * kPitch + byte, from + row * stride + byte, live >> row & 1 ? bytes - byte : 0,
+                 job_.cache_alignment);
+    }
+  }
+
+  OA_DEVICE void Consume(const SpanRun& run, int part, const char* stage, const Scoring& scoring) {
+    const int span = part / kStagesPerSpan, first_key = run.FirstKey(span);
+#pragma unroll 1
+    for (int key = KeyWarp() * kStepKeys; key < kStageKeys; key += KeyWarps() * kStepKeys) {
+      const int offset = part % kStagesPerSpan * kStageKeys + key;
+      float scores[kRowTiles][kStepKeys / 2] = {};
+      Math::template QueryTimesKeys<Shape::kKeyChannels, kStepKeys, Shape::kQueryPitch, Shape::kKeyPitch>(
+          SharedAddress(queries_) + FirstRow() * Shape::kQueryPitch, SharedAddress(stage) + key * Shape::kKeyPitch,
+          scores);
+      const int row = FirstRow() + FragmentRow();
+      if (scoring.adjusts) {
+#pragma unroll
+        for (int m = 0; m < kRowTiles; ++m) {
+          scoring.Adjust<T, kStepKeys / 8>(job_, tile_, row + 16 * m, first_key + offset, scores[m]);
+        }
+      }
+      if (table_.masked[span]) {
+#pragma unroll
+        for (int m = 0; m < kRowTiles; ++m) {
+          HideKeys<kStepKeys / 8>(
+              job_, tile_, row + 16 * m, first_key, offset, table_.live[span],
+              [&](int block_row) { return table_.listed[block_row][span]; }, scores[m]);
+        }
+      }
+#pragma unroll
+      for (int m = 0; m < kRowTiles; ++m) softmax_[m].template Update<kStepKeys / 8>(p_, scoring, scores[m]);
+#pragma unroll
+      for (int m = 0; m < kRowTiles; ++m) softmax_[m].Rescale(sums_[m]);
+      Math::template WeightsTimesValues<Shape::kValueChannels, kStepKeys, Shape::kValuePitch>(
+          scores, stage + Shape::kKeyBytes + key * Shape::kValuePitch, sums_);
+    }
+  }
+
+  // The first warp of each row group takes over what the others summed, lane by lane, through the idle ring.
+  OA_DEVICE void JoinKeyWarps(float unit) {
+    RunningSoftmax& own = softmax_[0];
+    float (&sums)[kSums] = sums_[0];
+    const auto mailbox = [&](int key_warp) {
+      return reinterpret_cast<float4*>(ring_ + ((key_warp - 1) * row_warps_ + RowWarp()) * Shape::kMailboxBytes) +
+             lane_;
+    };
+    if (KeyWarp() > 0 && KeyWarp() < KeyWarps()) {
+      float4* to = mailbox(KeyWarp());
+      to[0] = {own.reference[0], own.reference[1], own.sum[0], own.sum[1]};
+#pragma unroll
+      for (int i = 0; i < kSums; i += 4) to[32 + 8 * i] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int other = 1; KeyWarp() == 0 && other < KeyWarps(); ++other) {
+      const float4* from = mailbox(other);
+      const float references[2] = {from->x, from->y}, other_sums[2] = {from->z, from->w};
+      float keep[2], take[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float reference = fmaxf(own.reference[half], references[half]);
+        keep[half] = Exp2((own.reference[half] - FiniteMax(reference)) * unit);
+        take[half] = Exp2((references[half] - FiniteMax(reference)) * unit);
+        own.reference[half] = reference;
+        own.sum[half] = own.sum[half] * keep[half] + other_sums[half] * take[half];
+      }
+#pragma unroll
+      for (int i = 0; i < kSums; i += 4) {
+        const auto theirs = Vector<float, 4>::Load(&from[32 + 8 * i].x);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) sums[i + j] = sums[i + j] * keep[j / 2] + theirs[j] * take[j / 2];
+      }
+    }
+  }
+
+  OA_DEVICE void ApplyValueScales() {
+    const float unit = CodeUnit(p_.cache.type);
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) {
+      const int tile = i / 4, column = FragmentColumn() + i % 2;
+      const int channel = (tile / Math::kCodes * 8 + column) * Math::kCodes + tile % Math::kCodes;
+      sums_[0][i] *= unit * p_.cache.value_scale.At(tile_.kv_head, Min(channel, p_.value_head_size - 1));
+    }
+  }
+
+  OA_DEVICE void Finish(const Scoring& scoring) {
+    if constexpr (!Shape::kWide) JoinKeyWarps(scoring.Unit() * kLog2E);
+    if (KeyWarp() > 0) return;
+    if constexpr (kQuantised) ApplyValueScales();
+#pragma unroll
+    for (int m = 0; m < kRowTiles; ++m) {
+      WriteRows<T, Math::kCodes>(job_, tile_, FirstRow() + 16 * m + FragmentRow(), softmax_[m], scoring.Unit(),
+                                 table_.faulty, first_channel_, sums_[m]);
+    }
+  }
+
+  const Job& job_;
+  const AttentionProblem& p_;
+  const QueryTile& tile_ = *reinterpret_cast<const QueryTile*>(SharedMemory());
+  SpanTable& table_ = *reinterpret_cast<SpanTable*>(SharedMemory() + kTileBytes);
+  const int warp_ = threadIdx.x / 32, lane_ = threadIdx.x % 32;
+  const int first_channel_, row_warps_, stages_;
+  char* const queries_;
+  char* const ring_;
+  RunningSoftmax softmax_[kRowTiles];
+  float sums_[kRowTiles][kSums] = {};
+};
+
+template <class Shape>
+__global__ void __launch_bounds__(kThreads, Shape::kResident) Attention(const OA_GRID_CONSTANT Arguments arguments) {
+  const int first_channel = blockIdx.x % Shape::kValueSlices * Shape::kValueChannels;
+  AwaitPreviousKernel();
+  if (threadIdx.x == 0) {
+    const QueryTile tile = FindTile(arguments.job, blockIdx.x / Shape::kValueSlices);
+    *reinterpret_cast<QueryTile*>(SharedMemory()) = tile;
+    reinterpret_cast<SpanTable*>(SharedMemory() + kTileBytes)->faulty = tile.sequence.fault != SequenceFault::kNone;
+  }
+  __syncthreads();
+  if (reinterpret_cast<const QueryTile*>(SharedMemory())->rows <= 0) return;
+  if (first_channel < arguments.job.problem.value_head_size) Block<Shape>(arguments, first_channel).Run();
+}
+
+template <class Shape>
+void LaunchShape(const Job& job, const Queue& queue) {
+  const Fit fit = Shape::Fitting(job.problem, queue.device, job.tiling.rows);
+  Launch(Attention<Shape>, queue, {job.tiling.Items() * Shape::kValueSlices, kThreads, fit.shared_bytes},
+         Arguments{job, fit.row_warps, fit.stages});
+}
+
+template <class Shape>
+AttentionKernel KernelOf(const Job& job, const Device& device, int64_t rows) {
+  const Fit fit = Shape::Fitting(job.problem, device, rows);
+  if (fit.resident == 0) return {};
+  return {LaunchShape<Shape>, Shape::Rows(fit.row_warps), fit.resident, /*persistent=*/false, !Shape::kWide};
+}
+
+template <class T, Storage kStorage, int kChannels>
+AttentionKernel ChooseWidth(const Job& job, const Device& device, int64_t rows) {
+  if constexpr (kStorage == Storage::kPlain && kChannels * sizeof(T) <= 512) {
+    const AttentionKernel wide = KernelOf<Shape<T, kStorage, kChannels, true>>(job, device, rows);
+    if (rows > 64 && wide.launch) return wide;
+  }
+  return KernelOf<Shape<T, kStorage, kChannels, false>>(job, device, rows);
+}
+
+// Heads are padded with zeros to the next size listed here, in shared memory only.
+template <class T, Storage kStorage>
+AttentionKernel Choose(const Job& job, const Device& device, int64_t rows) {
+  const int channels = Max(job.problem.head_size, job.problem.value_head_size);
+  if (channels <= 64) return ChooseWidth<T, kStorage, 64>(job, device, rows);
+  if (channels <= 128) return ChooseWidth<T, kStorage, 128>(job, device, rows);
+  if (channels <= 256) return ChooseWidth<T, kStorage, 256>(job, device, rows);
+  if constexpr (kStorage == Storage::kPlain && sizeof(T) == 2) return ChooseWidth<T, kStorage, 512>(job, device, rows);
+  return {};
+}
+
+}  // namespace oa::gpu::sm80

@@ -1,0 +1,193 @@
+// The two matrix products of a warp with mma.sync, on tiles in shared memory. A quantised tile is read as it is stored
+// and decoded in registers. That yields its channels in another order, which Q and the output adopt.
+#pragma once
+
+#include "gpu/nvidia/async_copy.h"
+#include "gpu/nvidia/fragment.h"
+
+namespace oa::gpu::sm80 {
+
+enum class Storage { kPlain, kInt8, kFloat8, kInt4 };
+
+OA_DEVICE void LoadMatrices(uint32_t address, uint32_t (&r)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(address)
+               : "memory");
+}
+
+OA_DEVICE void LoadMatricesTransposed(uint32_t address, uint32_t (&r)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(address)
+               : "memory");
+}
+
+// The tensor cores would truncate, which biases the sums.
+OA_DEVICE uint32_t RoundToTf32(float value) {
+  uint32_t bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bits;
+}
+
+#define OA_MMA(shape, type)                                                  \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+// One 16 x 8 tile, over 32 bytes of the inner dimension.
+template <class T>
+OA_DEVICE void Mma(const uint32_t (&a)[4], uint32_t b0, uint32_t b1, float* sums) {
+  if constexpr (std::is_same_v<T, Half>) {
+    OA_MMA("m16n8k16", "f16");
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    OA_MMA("m16n8k16", "bf16");
+  } else {
+    OA_MMA("m16n8k8", "tf32");
+  }
+}
+#undef OA_MMA
+
+template <class T>
+OA_DEVICE uint32_t PairedFma(uint32_t a, uint32_t b, uint32_t c) {
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  }
+  return a;
+}
+
+// Float8 codes decode to their value divided by this.
+OA_DEVICE float CodeUnit(DataType type) {
+  return type == DataType::kFloat8 ? 256 : type == DataType::kFloat8Fnuz ? 128 : 1;
+}
+
+template <class T, Storage kStorage>
+struct Products {
+  static constexpr int kBits = kStorage == Storage::kPlain ? 8 * sizeof(T) : kStorage == Storage::kInt4 ? 4 : 8;
+  static constexpr int kCodes = kStorage == Storage::kPlain ? 1 : 16 / kBits;  // in half a register
+
+  // Code `i` of each half of `word`, exactly, as two values of T. Integers are placed in the low bits of a number
+  // whose last place is worth 1, and that number is subtracted.
+  static OA_DEVICE uint32_t Decode(uint32_t word, int i) {
+    constexpr bool kHalf = std::is_same_v<T, Half>;
+    constexpr uint32_t kBoth = 0x10001, kBase = (kHalf ? 0x6400 : 0x4300) * kBoth;
+    constexpr uint32_t kMinusOne = (kHalf ? 0xbc00 : 0xbf80) * kBoth;
+    const uint32_t codes = word >> i * (kBits % 32);
+    if constexpr (kStorage == Storage::kInt4) {
+      return PairedFma<T>(kBase | 8 * kBoth, kMinusOne, (codes & 15 * kBoth) | kBase);
+    } else if constexpr (kStorage == Storage::kInt8 && kHalf) {
+      return PairedFma<T>(kBase | 128 * kBoth, kMinusOne, (codes & 255 * kBoth) ^ (kBase | 128 * kBoth));
+    } else if constexpr (kStorage == Storage::kInt8) {
+      return PairedFma<T>((codes & 128 * kBoth) | kBase, kMinusOne, (codes & 127 * kBoth) | kBase);
+    } else if constexpr (kStorage == Storage::kFloat8) {
+      const uint32_t high = word << 8 * (1 - i), signs = high & 0x8000 * kBoth;
+      if constexpr (kHalf) return signs | (high >> 1 & 0x3f80 * kBoth);
+      return PairedFma<T>(signs | (high >> 4 & 0x07f0 * kBoth), /*2^112*/ 0x7780 * kBoth, /*-0*/ 0x8000 * kBoth);
+    } else {
+      return word;
+    }
+  }
+
+  // Where a channel of Q must lie to meet the same channel of a decoded K.
+  static OA_DEVICE int QueryPosition(int channel) {
+    const int at = channel % (8 * kCodes);
+    return channel - at + at % kCodes * 8 + at / kCodes;
+  }
+
+  // scores += Q K^T for kRowTiles x 16 rows and kKeys keys. The pitches and the addresses are in bytes.
+  template <int kChannels, int kKeys, int kQueryPitch, int kKeyPitch, int kRowTiles>
+  static OA_DEVICE void QueryTimesKeys(uint32_t queries, uint32_t keys, float (&scores)[kRowTiles][kKeys / 2]) {
+    const int lane = threadIdx.x % 32;
+    queries += lane % 16 * kQueryPitch + lane / 16 * 16;
+    keys += (lane % 8 + lane / 16 * 8) * kKeyPitch + lane / 8 % 2 * 16;
+#pragma unroll
+    for (int byte = 0; byte < kChannels * kBits / 8; byte += 32) {
+      uint32_t q[kCodes][kRowTiles][4];
+#pragma unroll
+      for (int i = 0; i < kCodes * kRowTiles; ++i) {
+        const int step = i / kRowTiles, m = i % kRowTiles;
+        LoadOperand(queries + m * 16 * kQueryPitch + byte * kCodes + step * 32, q[step][m]);
+      }
+#pragma unroll
+      for (int key = 0; key < kKeys; key += 16) {
+        uint32_t k[4];
+        LoadOperand(keys + key * kKeyPitch + byte, k);
+#pragma unroll
+        for (int i = 0; i < 2 * kCodes; ++i) {
+          const int step = i / 2, n = i % 2;
+          const auto operand = [&](int j) { return Decode(k[2 * n + j / kCodes], j % kCodes); };
+          const uint32_t b0 = operand(2 * step), b1 = operand(2 * step + 1);
+#pragma unroll
+          for (int m = 0; m < kRowTiles; ++m) Mma<T>(q[step][m], b0, b1, scores[m] + key / 2 + 4 * n);
+        }
+      }
+    }
+  }
+
+  // sums += weights V.
+  template <int kChannels, int kKeys, int kPitch, int kRowTiles>
+  static OA_DEVICE void WeightsTimesValues(const float (&weights)[kRowTiles][kKeys / 2], const char* values,
+                                           float (&sums)[kRowTiles][kChannels / 2]) {
+    if constexpr (std::is_same_v<T, float>) {
+      WeightsTimesFloats<kChannels, kKeys, kPitch>(weights, values, sums);
+    } else {
+      const uint32_t address = SharedAddress(values) + threadIdx.x % 16 * kPitch + threadIdx.x % 32 / 16 * 16;
+#pragma unroll
+      for (int key = 0; key < kKeys; key += 16) {
+        uint32_t w[kRowTiles][4];
+#pragma unroll
+        for (int i = 0; i < 4 * kRowTiles; ++i) {
+          const float* pair = weights[i / 4] + key / 2 + i % 4 * 2;
+          w[i / 4][i % 4] = Pack<T>(pair[0], pair[1]);
+        }
+#pragma unroll
+        for (int byte = 0; byte < kChannels * kBits / 8; byte += 32) {
+          uint32_t v[4];
+          LoadMatricesTransposed(address + key * kPitch + byte, v);
+#pragma unroll
+          for (int i = 0; i < 2 * kCodes; ++i) {
+            const uint32_t b0 = Decode(v[i / kCodes * 2], i % kCodes), b1 = Decode(v[i / kCodes * 2 + 1], i % kCodes);
+#pragma unroll
+            for (int m = 0; m < kRowTiles; ++m) Mma<T>(w[m], b0, b1, sums[m] + 4 * (byte / 16 * kCodes + i));
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  static OA_DEVICE void LoadOperand(uint32_t address, uint32_t (&r)[4]) {
+    LoadMatrices(address, r);
+    if constexpr (std::is_same_v<T, float>) {
+#pragma unroll
+      for (uint32_t& bits : r) bits = RoundToTf32(__uint_as_float(bits));
+    }
+  }
+
+  // A lane's two weights stand for the inner indices t and t + 4, so it reads the values of those two keys.
+  template <int kChannels, int kKeys, int kPitch, int kRowTiles>
+  static OA_DEVICE void WeightsTimesFloats(const float (&weights)[kRowTiles][kKeys / 2], const char* values,
+                                           float (&sums)[kRowTiles][kChannels / 2]) {
+    const float* v = reinterpret_cast<const float*>(values + FragmentColumn() * kPitch) + FragmentRow();
+#pragma unroll
+    for (int key = 0; key < kKeys; key += 8) {
+      uint32_t w[kRowTiles][4];
+#pragma unroll
+      for (int i = 0; i < 4 * kRowTiles; ++i) {
+        w[i / 4][i % 4] = RoundToTf32(weights[i / 4][key / 2 + i % 2 * 2 + i % 4 / 2]);
+      }
+#pragma unroll
+      for (int channel = 0; channel < kChannels; channel += 8) {
+        const uint32_t b0 = RoundToTf32(v[key * kPitch / 4 + channel]);
+        const uint32_t b1 = RoundToTf32(v[(key + 1) * kPitch / 4 + channel]);
+#pragma unroll
+        for (int m = 0; m < kRowTiles; ++m) Mma<T>(w[m], b0, b1, sums[m] + channel / 2);
+      }
+    }
+  }
+};
+
+}  // namespace oa::gpu::sm80

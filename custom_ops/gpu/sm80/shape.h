@@ -1,0 +1,72 @@
+// The tile sizes of the mma.sync kernel, and how many of its blocks and stages fit a GPU.
+#pragma once
+
+#include <cstdlib>
+
+#include "gpu/sm80/products.h"
+
+namespace oa::gpu::sm80 {
+
+inline constexpr int kWarps = 4;
+inline constexpr int kThreads = 32 * kWarps;
+inline constexpr int kMaxStages = 4;
+inline constexpr int kPadding = 16;  // bytes after each row, which put eight rows on different banks
+inline constexpr int kTileBytes = RoundUp<int>(sizeof(QueryTile), 16);
+inline constexpr int kReservedPerBlock = 1024;  // of shared memory, by the driver
+
+struct Fit {
+  int row_warps;  // 1, 2 or 4
+  int stages;
+  int resident;  // 0: the block does not fit at all
+  size_t shared_bytes;
+};
+
+template <class T, Storage kStored, int kChannels, bool kIsWide>
+struct Shape {
+  using Data = T;
+  static constexpr Storage kStorage = kStored;
+  static constexpr bool kWide = kIsWide;
+  static constexpr int kBits = Products<T, kStorage>::kBits;
+
+  // The registers hold the sums of 256 channels at most; wider values are shared out over several blocks.
+  static constexpr int kKeyChannels = kChannels;
+  static constexpr int kValueChannels = Min(kChannels, 256);
+  static constexpr int kValueSlices = kChannels / kValueChannels;
+  // Two tiles of 16 rows halve the reads of shared memory, where the registers allow them.
+  static constexpr int kRowTiles = kWide && kChannels * sizeof(T) <= 256 ? 2 : 1;
+  // A stage is at most about 32 KiB, so that two blocks fit a multiprocessor.
+  static constexpr int kStageKeys = Min(kSpan, Max(16, (16 << 10) / (kChannels * kBits / 8)));
+  static constexpr int kStepKeys = kWide ? kStageKeys : 16;
+  // What the registers allow.
+  static constexpr int kResident = kWide || kChannels > 128 ? 2 : 3;
+
+  static constexpr int kQueryPitch = kKeyChannels * sizeof(T) + kPadding;
+  static constexpr int kKeyPitch = kKeyChannels * kBits / 8 + kPadding;
+  static constexpr int kValuePitch = kValueChannels * kBits / 8 + kPadding;
+  static constexpr int kKeyBytes = kStageKeys * kKeyPitch;
+  static constexpr int kStageBytes = kKeyBytes + kStageKeys * kValuePitch;
+  static constexpr int kMailboxBytes = 32 * sizeof(float) * (4 + kValueChannels / 2);
+
+  static OA_SHARED int Rows(int row_warps) { return row_warps * kRowTiles * 16; }
+
+  // The fewest rows that cover `rows`, then the most bytes in flight.
+  static Fit Fitting(const AttentionProblem& p, const Device& device, int64_t rows) {
+    Fit best = {};
+    for (int row_warps = kWide || rows > 32 ? 4 : rows > 16 ? 2 : 1; row_warps && !best.resident; row_warps /= 2) {
+      for (int stages = 2; stages <= (kWide ? 2 : kMaxStages); ++stages) {
+        if (const char* forced = std::getenv("OA_TUNE_STAGES"); forced && !kWide && std::atoi(forced) != stages)
+          continue;
+        const int ring = Max(stages * kStageBytes, (kWarps - row_warps) * kMailboxBytes);
+        const int bytes = kTileBytes + SpanTable::Bytes(p) + Rows(row_warps) * kQueryPitch + ring;
+        const int resident = Min(kResident, device.shared_per_multiprocessor / (bytes + kReservedPerBlock));
+        if (bytes <= device.shared_per_block && resident * (stages - 1) > best.resident * (best.stages - 1)) {
+          best = {row_warps, stages, resident, static_cast<size_t>(bytes)};
+        }
+      }
+      if (kWide) break;
+    }
+    return best;
+  }
+};
+
+}  // namespace oa::gpu::sm80

@@ -1,0 +1,65 @@
+// Prefill on Hopper, in float16 and bfloat16. One persistent block on each multiprocessor takes work items of 128 rows,
+// longest first. A warpgroup of loaders (loaders.h) feeds two warpgroups that compute (consumer.h).
+#pragma once
+
+#include "gpu/sm90/consumer.h"
+#include "gpu/sm90/loaders.h"
+
+namespace oa::gpu::sm90 {
+
+inline constexpr int kThreads = 3 * kWarpgroup;
+inline constexpr int kSwizzleAlignment = 1024;
+
+Arguments MakeArguments(const Job& job);
+
+template <class Shape>
+__global__ void __launch_bounds__(kThreads, 1) Attention(const OA_GRID_CONSTANT Arguments arguments) {
+  auto& shared = *reinterpret_cast<Shared<Shape>*>(SharedMemory() + -SharedAddress(SharedMemory()) % kSwizzleAlignment);
+  if (threadIdx.x == 0) {
+    shared.queries.Init(kQueryLoaders);
+    shared.keys.Init(1);
+    shared.values.Init(1);
+    for (Barrier& barrier : shared.announced) barrier.Init(1);
+    FenceForAsyncReads();
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&arguments.keys));
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&arguments.values));
+  }
+  __syncthreads();
+  AwaitPreviousKernel();
+
+  // The shuffle tells the compiler that a warp takes one branch.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  if (warp < 4) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Shape::kLoaderRegisters));
+    if (warp == 0) {
+      KeyLoader<Shape>(arguments, shared).Run();
+    } else {
+      LoadQueries(arguments.job, shared);
+    }
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Shape::kConsumerRegisters));
+    Consumer<Shape>(arguments.job, shared, warp / 4 - 1).Run();
+  }
+}
+
+template <class T, int kKeyChannels, int kValueChannels>
+void LaunchShape(const Job& job, const Queue& queue) {
+  using Sizes = Shape<T, kKeyChannels, kValueChannels>;
+  const int64_t blocks = Min<int64_t>(job.tiling.Items(), queue.device.multiprocessors);
+  Launch(Attention<Sizes>, queue, {blocks, kThreads, sizeof(Shared<Sizes>) + kSwizzleAlignment}, MakeArguments(job));
+}
+
+// Heads are padded with zeros to the next sizes listed here, in shared memory only.
+template <class T>
+AttentionKernel Choose(const AttentionProblem& p) {
+  const auto fits = [&](int key, int value) { return p.head_size <= key && p.value_head_size <= value; };
+  return {fits(64, 64)     ? LaunchShape<T, 64, 64>
+          : fits(96, 96)   ? LaunchShape<T, 96, 96>
+          : fits(128, 128) ? LaunchShape<T, 128, 128>
+          : fits(192, 128) ? LaunchShape<T, 192, 128>
+          : fits(256, 256) ? LaunchShape<T, 256, 256>
+                           : nullptr,
+          kRows, /*resident=*/1, /*persistent=*/true};
+}
+
+}  // namespace oa::gpu::sm90

@@ -1,0 +1,210 @@
+// Norm, rotation, quantising and the cache write, in one pass over a head's row. A group of lanes shares a row,
+// a chunk of channels each. Every lane of a wave must make these calls, with `active` false if it has no row.
+#pragma once
+
+#include "gpu/query_tile.h"
+
+namespace oa::gpu {
+
+struct RowLanes {
+  int count;  // a power of two, within a wave
+  int index;
+};
+
+OA_SHARED constexpr int LanesPerRow(int channels) {
+  int lanes = 1;
+  while (lanes < 32 && lanes * kChunk < channels) lanes *= 2;
+  return lanes;
+}
+
+template <class T>
+struct GlobalRow {
+  const T* data;
+  int channels;  // 0: reads as zeros
+  bool whole;
+
+  OA_DEVICE Chunk Load(int channel) const { return LoadChunk(data + channel, channels - channel, whole); }
+  OA_DEVICE float At(int channel) const { return ToFloat(data[channel]); }
+};
+
+template <class T, class Row>
+struct NormedRow {
+  Row row;
+  GlobalRow<T> weight;
+  float factor;
+
+  OA_DEVICE Chunk Load(int channel) const {
+    Chunk chunk = row.Load(channel);
+    if (!weight.data) return chunk;
+    const Chunk weights = weight.Load(channel);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) chunk.values[i] *= factor * weights.values[i];
+    return chunk;
+  }
+
+  OA_DEVICE float At(int channel) const { return row.At(channel) * (weight.data ? factor * weight.At(channel) : 1); }
+};
+
+// `at` counts from the first rotated channel. The chunk is rotated throughout, and so is its partner.
+template <class T, class Row>
+OA_DEVICE void RotateWholeChunk(const Rotation& rotation, const T* cos, const T* sin, const Row& row, int at,
+                                Chunk& x) {
+  if (rotation.interleaved) {
+    const auto c = VectorOf<T, kChunk / 2>::Load(cos + at / 2), s = VectorOf<T, kChunk / 2>::Load(sin + at / 2);
+#pragma unroll
+    for (int i = 0; i < kChunk / 2; ++i) {
+      const float even = x.values[2 * i], odd = x.values[2 * i + 1];
+      x.values[2 * i] = even * c[i] - odd * s[i];
+      x.values[2 * i + 1] = odd * c[i] + even * s[i];
+    }
+    return;
+  }
+  const int half = rotation.width / 2, pair = at < half ? at : at - half;
+  const auto c = VectorOf<T, kChunk>::Load(cos + pair), s = VectorOf<T, kChunk>::Load(sin + pair);
+  const Chunk y = row.Load(rotation.first_channel + (at < half ? at + half : pair));
+  const float sign = at < half ? -1 : 1;
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) x.values[i] = x.values[i] * c[i] + sign * y.values[i] * s[i];
+}
+
+template <class T, class Row>
+OA_DEVICE void RotateChannels(const Rotation& rotation, const T* cos, const T* sin, const Row& row, int first,
+                              Chunk& x) {
+  const int half = rotation.width / 2;
+  // Not unrolled, to keep this rare path small: the chunk shifts along, so that its indices stay constant.
+#pragma unroll 1
+  for (int at = first; at < first + kChunk; ++at) {
+    float value = x.values[0];
+    if (at >= 0 && at < rotation.width) {
+      const bool second = rotation.interleaved ? at % 2 : at >= half;
+      const int distance = rotation.interleaved ? 1 : half, pair = rotation.interleaved ? at / 2 : at - second * half;
+      const float partner = row.At(rotation.first_channel + (second ? at - distance : at + distance));
+      value = value * ToFloat(cos[pair]) + (second ? partner : -partner) * ToFloat(sin[pair]);
+    }
+#pragma unroll
+    for (int i = 0; i + 1 < kChunk; ++i) x.values[i] = x.values[i + 1];
+    x.values[kChunk - 1] = value;
+  }
+}
+
+// Calls store(channel, chunk) for the chunks of [0, `channels`) of a query or key, normed and rotated; zeros if the
+// lane is not active, and NaN if `table_row` is negative. Up to `lanes.count` chunks may be stored over the row itself.
+template <class T, class Row, class Store>
+OA_DEVICE void TransformRow(const Job& job, const Norm& norm, const Row& source, bool active, int64_t table_row,
+                            RowLanes lanes, int channels, Store store) {
+  const AttentionProblem& p = job.problem;
+  NormedRow<T, Row> row = {source, {static_cast<const T*>(norm.weight), p.head_size, job.whole_inputs}, 1};
+  if (norm.weight) {
+    float squares = 0;
+#pragma unroll 1
+    for (int channel = lanes.index * kChunk; active && channel < p.head_size; channel += lanes.count * kChunk) {
+      const Chunk chunk = source.Load(channel);
+#pragma unroll
+      for (float value : chunk.values) squares += value * value;
+    }
+    row.factor = rsqrtf(SumOverLanes(squares, lanes.count) / p.head_size + norm.epsilon);
+  }
+
+  const Rotation& rotation = p.rotation;
+  const T* cos = static_cast<const T*>(rotation.cos) + table_row * rotation.row_stride;
+  const T* sin = static_cast<const T*>(rotation.sin) + table_row * rotation.row_stride;
+#pragma unroll 1
+  for (int base = 0; base < channels; base += lanes.count * kChunk) {
+    const int channel = base + lanes.index * kChunk, at = channel - rotation.first_channel;
+    Chunk chunk = {};
+    if (active && channel < p.head_size) {
+      chunk = row.Load(channel);
+      if (table_row < 0) {
+        chunk.values[0] = NAN;
+      } else if (at >= 0 && at < rotation.width) {
+        if (job.whole_rotation) {
+          RotateWholeChunk(rotation, cos, sin, row, at, chunk);
+        } else {
+          RotateChannels(rotation, cos, sin, row, at, chunk);
+        }
+      }
+    }
+    SyncWave();
+    if (channel < channels) store(channel, chunk);
+  }
+}
+
+OA_DEVICE bool TransformsQueries(const AttentionProblem& p) { return p.rotation.width || p.query_norm.weight; }
+
+OA_DEVICE int64_t QueryTableRow(const AttentionProblem& p, const QueryTile& tile, const TileRow& row) {
+  if (!row.real || !p.rotation.width) return 0;
+  return p.rotation.Row(tile.entry, tile.Token(row), tile.sequence.query_position + row.query);
+}
+
+// Reads a row of the tile from global memory.
+template <class T, class Store>
+OA_DEVICE void TransformQuery(const Job& job, const QueryTile& tile, int index, RowLanes lanes, int channels,
+                              Store store) {
+  const AttentionProblem& p = job.problem;
+  const TileRow row = tile.Row(job, index);
+  TransformRow<T>(job, p.query_norm, GlobalRow<T>{tile.Query<T>(p, row), p.head_size, job.whole_inputs}, row.real,
+                  QueryTableRow(p, tile, row), lanes, channels, store);
+}
+
+// `kQuantised` only leaves out code: false promises a cache of the data type.
+template <class T, bool kQuantised>
+OA_DEVICE void StoreInCache(const Job& job, char* row, const QuantScale& scale, int head, int channel, int channels,
+                            Chunk chunk) {
+  const DataType type = job.problem.cache.type;
+  const int count = Min(channels - channel, kChunk);
+  if (!kQuantised || type == job.problem.type) {
+    return StoreChunk(reinterpret_cast<T*>(row) + channel, count, job.whole_cache, chunk);
+  }
+  const int bits = type == DataType::kUInt8 ? 4 : 8;
+  float scales[kChunk];
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) scales[i] = i < count ? scale.At(head, channel + i) : 1;
+  uint64_t codes = 0;
+#pragma unroll 1
+  for (int done = 0; done < kChunk; ++done) {
+    codes |= uint64_t{Encode(type, chunk.values[0] / scales[0])} << done * bits;
+#pragma unroll
+    for (int i = 0; i + 1 < kChunk; ++i) chunk.values[i] = chunk.values[i + 1], scales[i] = scales[i + 1];
+  }
+  char* to = row + channel * bits / 8;
+  if (!job.whole_cache) {
+    for (int i = 0; i < CeilDiv(count * bits, 8); ++i) to[i] = static_cast<char>(codes >> 8 * i);
+  } else if (bits == 8) {
+    *reinterpret_cast<uint64_t*>(to) = codes;
+  } else {
+    *reinterpret_cast<uint32_t*>(to) = static_cast<uint32_t>(codes);
+  }
+}
+
+// Appends new key and value number `token` of an entry, for one head.
+template <class T, bool kQuantised>
+OA_DEVICE void AppendToken(const Job& job, const Sequence& s, int entry, int token, int head, bool active,
+                           RowLanes lanes) {
+  const AttentionProblem& p = job.problem;
+  const CacheSlot slot = active ? FindNewSlot(p.cache, s, entry, token) : CacheSlot{-1, 0};
+  active = slot.block >= 0;
+  const auto input = [&](const InputView& view, int channels) {
+    return GlobalRow<T>{static_cast<const T*>(view.data) + view.Offset(entry, s.first_token + token, head),
+                        active ? channels : 0, job.whole_inputs};
+  };
+  const GlobalRow<T> values = input(p.value, p.value_head_size);
+  Chunk value = values.Load(lanes.index * kChunk);  // in flight while the key is worked on
+
+  const int64_t table_row =
+      active && p.rotation.width ? p.rotation.Row(entry, s.first_token + token, s.new_position + token) : 0;
+  TransformRow<T>(job, p.key_norm, input(p.key, p.head_size), active, table_row, lanes, p.head_size,
+                  [&](int channel, const Chunk& chunk) {
+                    if (!active) return;
+                    StoreInCache<T, kQuantised>(job, p.cache.key.Row(slot.block, head, slot.row), p.cache.key_scale,
+                                                head, channel, p.head_size, chunk);
+                  });
+#pragma unroll 1
+  for (int channel = lanes.index * kChunk; channel < values.channels;) {
+    StoreInCache<T, kQuantised>(job, p.cache.value.Row(slot.block, head, slot.row), p.cache.value_scale, head, channel,
+                                values.channels, value);
+    channel += lanes.count * kChunk;
+    value = values.Load(channel);
+  }
+}
+
+}  // namespace oa::gpu
