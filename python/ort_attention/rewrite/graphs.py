@@ -110,7 +110,7 @@ def constant_tensor(value: ir.Value) -> ir.TensorProtocol | None:
         return None
     ((name, held),) = node.attributes.items()
     if name == "value":
-        return held.as_tensor()
+        return held.value
     if name.startswith(("value_int", "value_float")):
         return ir.tensor(np.array(held.value, np.int64 if "int" in name else np.float32))
     return None

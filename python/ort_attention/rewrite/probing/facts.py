@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from ort_attention.rewrite.graphs import attribute, constant_tensor, in_order, needs, op, operands, subgraphs
@@ -12,12 +14,25 @@ from ort_attention.rewrite.probing.kernels import KERNELS, PREDICATES
 Type = ir.DataType
 
 
+class Constant:
+    """An initializer or a Constant node's tensor, read only if something asks for its data."""
+
+    def __init__(self, tensor: ir.TensorProtocol) -> None:
+        self.tensor = tensor
+        self.shape: tuple[int, ...] = tuple(tensor.shape.numpy())
+
+    @functools.cached_property
+    def data(self) -> np.ndarray:
+        return self.tensor.numpy()
+
+
 class Fact(NamedTuple):
     dtype: ir.DataType
     depth: int  # the longest path from an input, so a value is deeper than all that it needs
     inputs: frozenset[ir.Value] = frozenset()  # those whose data, not just shape, it depends on
     sized: bool = False  # depends on a shape
     opaque: bool = False  # depends on an operator that we cannot evaluate: an activation, as a rule
+    constant: Constant | None = None
 
     @property
     def from_shapes(self) -> bool:
@@ -51,7 +66,7 @@ class Facts:
 
     def _derive(self, value: ir.Value) -> Fact:
         if (tensor := constant_tensor(value)) is not None:
-            return Fact(tensor.dtype, 0)
+            return Fact(tensor.dtype, 0, constant=Constant(tensor))
         node = value.producer()
         if node is None:
             return Fact(value.dtype or Type.UNDEFINED, 0, frozenset([value]))

@@ -10,7 +10,7 @@ from collections.abc import Set as AbstractSet
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import constant_tensor, in_order, op, operands
+from ort_attention.rewrite.graphs import in_order, op, operands
 from ort_attention.rewrite.probing.facts import Facts
 from ort_attention.rewrite.probing.kernels import KERNELS
 from ort_attention.rewrite.probing.shapes import RULES, Invalid, Shape, TooLarge, Unknown, infer_with_onnx, shape_slice
@@ -64,8 +64,8 @@ class Probe:
 
     def _infer(self, value: ir.Value) -> None:
         node = value.producer()
-        if (tensor := constant_tensor(value)) is not None:
-            self._shapes[value] = tensor.shape.numpy()
+        if (constant := self.facts[value].constant) is not None:
+            self._shapes[value] = constant.shape
             return
         if node is None:
             self._shapes[value] = Unknown(f"'{value.name}' has no declared shape, or is the state of a loop")
@@ -98,11 +98,11 @@ class Probe:
 
     def _compute(self, value: ir.Value) -> np.ndarray:
         shape, node, dtype = self.shape(value), value.producer(), self.facts[value].dtype
-        tensor = constant_tensor(value)
-        if math.prod(shape) > (MAX_COMPUTED if tensor is None else MAX_CONSTANT):
+        constant = self.facts[value].constant
+        if math.prod(shape) > (MAX_COMPUTED if constant is None else MAX_CONSTANT):
             raise TooLarge(f"'{value.name}' is too large to evaluate")
-        if tensor is not None:
-            return tensor.numpy()
+        if constant is not None:
+            return constant.data
         if node is None:
             return np.ones(shape, dtype.numpy())
         if op(node) in ("Shape", "Size"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 
 import numpy as np
@@ -19,9 +20,11 @@ def sample(view: View) -> np.ndarray:
     """The data at a view's coordinates. Its frame has one probe."""
     (probe,) = view.frame.probes
     value, node = view.value, view.value.producer()
-    is_small = math.prod(probe.shape(value)) <= _DENSE
-    if node is None or is_small or probe.is_given(value) or constant_tensor(value) is not None:
+    if node is None or probe.is_given(value) or constant_tensor(value) is not None:
         return probe.data(value)[view.at]
+    if math.prod(probe.shape(value)) <= _DENSE:
+        with contextlib.suppress(TooLarge):  # it may be a small part of something large
+            return probe.data(value)[view.at]
     if op(node) in ELEMENTWISE:
         return apply(node, [each if each is None else sample(view.operand(each)) for each in node.inputs])
     if op(node) == "CastLike":
