@@ -161,8 +161,7 @@ class _UnfusedDecoder(_Decoder):
         if c.sparse_block:
             rows = op.Gather(self.constant("layout", block_layout(c)), op.Div(queries, c.sparse_block), axis=1)
             visible = op.And(visible, op.Gather(rows, op.Div(keys, c.sparse_block), axis=2))
-        else:
-            visible = op.And(visible, op.Unsqueeze(op.Cast(self.mask, to=ir.DataType.BOOL), [1, 2]))
+        visible = op.And(visible, op.Unsqueeze(op.Cast(self.mask, to=ir.DataType.BOOL), [1, 2]))
         dtype = self.dtype.numpy()
         lowest = self.constant("lowest", np.array(ml_dtypes.finfo(dtype).min, dtype))
         return op.Where(visible, self.constant("zero", np.zeros((), dtype)), lowest)
@@ -198,7 +197,6 @@ def block_layout(config: DecoderConfig) -> np.ndarray:
 
 
 def build_decoder(config: DecoderConfig) -> ir.Model:
-    """A block-sparse decoder takes `attention_mask` like the others, but does not hide padding."""
     return _UnfusedDecoder(config).build()
 
 

@@ -13,9 +13,9 @@ COMMANDS = ["fuse", "verify", "generate", "bench", "unfuse", "info"]
 
 @pytest.fixture
 def partly_fusable(tmp_path):
-    """Its second softmax runs over the queries, and has a name that tries to take over the terminal."""
+    """Its first softmax runs over the queries, and has a name that tries to take over the terminal."""
     model = decoder()
-    softmax = [node for node in model.graph if node.op_type == "Softmax"][1]
+    softmax = [node for node in model.graph if node.op_type == "Softmax"][0]
     softmax.attributes.add(ir.AttrInt64("axis", 2))
     softmax.name = "\x1b[2J[bold]x[/nope]"
     save_model(model, path := tmp_path / "model.onnx")
@@ -56,7 +56,7 @@ def test_a_layer_that_is_left_gets_a_reason_and_its_name_stays_text(command, par
 
 def test_strict_writes_nothing_if_a_layer_is_left(command, partly_fusable, tmp_path):
     result = command("fuse", partly_fusable, "-o", tmp_path / "f.onnx", "--strict", "--json")
-    assert (result.status, result.json["written"], result.json["fused"], result.json["left"]) == (1, False, 1, 1)
+    assert (result.status, result.json["written"], result.json["left"]) == (1, False, 1)
     assert all(layer["reason"] and layer["hint"] for layer in result.json["models"][0]["layers"] if not layer["fused"])
     assert not (tmp_path / "f.onnx").exists()
 

@@ -30,7 +30,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXPORTERS = {
     "optimum": f"-m optimum.exporters.onnx -m {SMOLLM2} --task text-generation-with-past",
     "dynamo": f"-m models.export {SMOLLM2}",
-    "genai": f"-m onnxruntime_genai.models.builder -m {SMOLLM2} -p fp32 -e cpu -c {{folder}}.cache -o",
+    "genai": f"-m onnxruntime_genai.models.builder -m {SMOLLM2} -p fp32 -e cpu --extra_options hf_token=false -c {{folder}}.cache -o",
 }
 
 
@@ -120,12 +120,22 @@ def test_another_library_generates_the_unfused_tokens(smollm2, stack):
     assert after == before
 
 
-def test_ray_workers_embed_with_a_fused_encoder(command, tmp_path):
+def keep_ray_on_this_machine(monkeypatch, home):
+    """Ray would look up its address by a route to the internet, and ask cloud metadata services where it runs."""
+    home.mkdir()
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this means loopback only
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+
+
+def test_ray_workers_embed_with_a_fused_encoder(command, tmp_path, monkeypatch):
     from huggingface_hub import hf_hub_download
 
     for name in ("onnx/model.onnx", "config.json", "tokenizer.json", "tokenizer_config.json"):
         (tmp_path / Path(name).name).symlink_to(hf_hub_download("Xenova/all-MiniLM-L6-v2", name))
     assert command("fuse", tmp_path, "-o", tmp_path / "fused", "--json").json["fused"] == 6
+    keep_ray_on_this_machine(monkeypatch, tmp_path / "home")
     output = python("examples/with_ray.py", tmp_path / "fused")
     assert "nearest to 'A cat sits on the mat.': 'A kitten is lying on a rug.'" in output
     assert "nearest to 'Markets dropped.': 'Shares fell sharply on Monday.'" in output

@@ -27,8 +27,8 @@ SOURCES = {
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_session_fuses_what_it_is_given(tmp_path, source):
-    path = write_external(tmp_path / "model.onnx")
-    session = ort_attention.InferenceSession(SOURCES[source](path), verify=False)
+    path = write_wide(tmp_path / "plain.onnx")
+    session = ort_attention.InferenceSession(SOURCES[source](write_external(tmp_path / "in" / "m.onnx")), verify=False)
     assert isinstance(session, onnxruntime.InferenceSession)
     assert len(session.report.fused) == 1
     session.set_providers(["CPUExecutionProvider"])

@@ -99,10 +99,9 @@ def text_model(text):
 
 
 def image_model(activation):
-    model = text_model(f"""g (float[n, c, h, w] pixels) => (float[n, 2, 14, 14] y)
+    return text_model(f"""g (float[n, c, h, w] pixels) => (float[n, 2, 14, 14] y)
         <int64[4] shape = {{0, 2, 14, 14}}, float[2, 3, 1, 1] w = {{1, 2, 3, 4, 5, 6}}>
         {{ x = Conv<strides = [16, 16]>(pixels, w)  r = Reshape(x, shape)  y = {activation}(r) }}""")
-    return model
 
 
 def test_the_size_of_an_image_is_found():

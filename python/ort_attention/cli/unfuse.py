@@ -11,7 +11,6 @@ from ort_attention.files import load_model
 from ort_attention.files.folders import pair_models
 from ort_attention.fusing import verify_rewrite
 from ort_attention.graphs import our_nodes
-from ort_attention.stamp import remove_stamp
 from ort_attention.unfuse import unfuse_model
 from ort_attention.verification import Verification
 
@@ -31,7 +30,6 @@ def run(args: argparse.Namespace) -> int:
             if count := len(our_nodes(original)):
                 progress(f"{source.name}: expanding")
                 unfuse_model(model := original.clone())
-                remove_stamp(model)
             verification = verify_rewrite(original, model, enabled=not args.no_verify, progress=progress)
             results.append((Rewritten(source, target, original, model), count, verification))
         if equal := not any(verification.failures for *_, verification in results):

@@ -44,7 +44,9 @@ def verify_models(
     get_library_path()
     result = Verification()
     ours = our_nodes(original) + our_nodes(candidate)
-    layers = isolate_layers(original, candidate) if ours else None
+    # The scales of a quantised cache fit the real activations, not noise.
+    same_cache = _quantised_presents(Signature(original)) == _quantised_presents(Signature(candidate))
+    layers = isolate_layers(original, candidate) if ours and same_cache else None
     if layers:
         _Comparison("layers", layers[0], layers[1], result, tolerance, progress).run(inputs, is_rewrite)
     if result.checks and is_rewrite and weight_bytes(original) > WHOLE_MODEL_BYTES:

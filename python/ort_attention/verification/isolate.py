@@ -36,15 +36,27 @@ def isolate_layers(*originals: ir.Model) -> list[ir.Model] | None:
     for model in models:
         if model.functions:
             passes.InlinePass()(model)
-    found = [{p.output.name: p for node in model.graph if (p := _projection(node))} for model in models]
+    found = [_projections(model) for model in models]
     names = [name for name, first in found[0].items() if all(_same(first, other.get(name)) for other in found[1:])]
     if not names or min(model.opset_imports.get("", 0) for model in models) < 11:
         return None
-    cuts = [[projections[name] for name in names] for projections in found]
+    cuts = [{name: projections[name] for name in names} for projections in found]
     attended = set().union(*map(_fed_by_our_nodes, models, cuts))
     for model, projections in zip(models, cuts, strict=True):
         _cut(model, projections, attended)
     return models
+
+
+def _branches(node: ir.Node) -> dict[str, ir.Graph]:
+    names = ("then_branch", "else_branch") if node.op_type == "If" else ()
+    return {name: node.attributes[name].as_graph() for name in names}
+
+
+def _projections(model: ir.Model) -> dict[str, _Projection]:
+    """Those of the main graph, and those in the branches of a merged decoder."""
+    graphs = [("", model.graph)]
+    graphs += [(f" in {name}", branch) for node in model.graph for name, branch in _branches(node).items()]
+    return {f"{p.output.name}{where}": p for where, graph in graphs for node in graph if (p := _projection(node))}
 
 
 def _same(first: _Projection, second: _Projection | None) -> bool:
@@ -95,38 +107,59 @@ def _dynamically_quantised(x: ir.Value, output: ir.Value, width: int, weight: ir
     return _Projection(source.inputs[0], output, width, ir.DataType.FLOAT, weight)
 
 
-def _fed_by_our_nodes(model: ir.Model, projections: list[_Projection]) -> set[str | None]:
-    ends = {projection.output for projection in projections}
+def _fed_by_our_nodes(model: ir.Model, projections: dict[str, _Projection]) -> set[str]:
+    ends = {projection.output for projection in projections.values()}
     reached = {value for node in our_nodes(model) for value in node.outputs}
-    for node in model.graph:
+    for node in model.graph.all_nodes():
         if node.op_type != "Shape" and any(value in reached for value in node.inputs):
             reached.update(value for value in node.outputs if value not in ends)
-    return {projection.output.name for projection in projections if projection.input in reached}
+    return {name for name, projection in projections.items() if projection.input in reached}
 
 
-def _cut(model: ir.Model, projections: list[_Projection], attended: set[str | None]) -> None:
-    graph, edit = model.graph, Editor(model.graph, "isolated")
+def _cut(model: ir.Model, projections: dict[str, _Projection], attended: set[str]) -> None:
+    editors = {graph: Editor(graph, f"isolated{index}") for index, graph in enumerate(model.graphs())}
     random = np.random.default_rng(0)
     tables: dict[tuple[int, ir.DataType, int], ir.Value] = {}
     noises = []
-    for index, projection in enumerate(projections):
-        name, x = projection.output.name, projection.input
+    for index, (name, projection) in enumerate(projections.items()):
+        x, output = projection.input, projection.output
+        assert isinstance(output.graph, ir.Graph)
+        edit = editors[output.graph]
         probe = edit.op("Identity", x) if name in attended else edit.op("Slice", x, [0], [_SAMPLED_CHANNELS], [-1])
-        probe.name, probe.dtype = f"input of {name}", projection.dtype
-        graph.outputs.append(probe)
-        if projection.output.is_graph_output():
-            graph.outputs.remove(projection.output)
-        if not projection.output.uses():
+        probe.dtype = projection.dtype
+        _expose(model, probe, editors).name = f"input of {name}"
+        if output.graph is model.graph and output.is_graph_output():
+            model.graph.outputs.remove(output)
+        if not output.uses() and not output.is_graph_output():
             continue
         if (key := (projection.width, projection.dtype, index % _NOISE_TABLES)) not in tables:
             table = random.standard_normal((_NOISE_ROWS, projection.width), dtype=np.float32)
-            tables[key] = edit.constant(table.astype(projection.dtype.numpy()))
+            tables[key] = editors[model.graph].constant(table.astype(projection.dtype.numpy()))
         leading = edit.op("Slice", edit.op("Shape", x), [0], [-1])
         rows = edit.op("Mod", edit.op("Range", 0, edit.op("ReduceProd", leading, keepdims=0), 1), _NOISE_ROWS)
-        noises.append((projection.output, edit.op("Gather", tables[key], edit.op("Reshape", rows, leading))))
+        noise = edit.op("Gather", tables[key], edit.op("Reshape", rows, leading))
+        noise.dtype = projection.dtype
+        noises.append((output, noise))
     for output, noise in noises:
-        output.replace_all_uses_with(noise)
-    for value in [value for value in graph.inputs if value.is_initializer() and model.ir_version >= 4]:
-        graph.inputs.remove(value)  # or the weights would stay
+        output.replace_all_uses_with(noise, replace_graph_outputs=True)
+    for value in [value for value in model.graph.inputs if value.is_initializer()]:
+        model.graph.inputs.remove(value)  # or the weights would stay
     model.ir_version = max(model.ir_version, 4)
     tidy(model)
+
+
+def _expose(model: ir.Model, value: ir.Value, editors: dict[ir.Graph, Editor]) -> ir.Value:
+    """Makes `value` an output of the model. If it lies in a branch, the other branch gives an empty tensor."""
+    if value.graph is not model.graph:
+        assert value.dtype is not None
+        choice = next(node for node in model.graph if any(b is value.graph for b in _branches(node).values()))
+        for branch in _branches(choice).values():
+            result = value
+            if branch is not value.graph:
+                result = editors[branch].op("Identity", editors[branch].constant(np.zeros(0, value.dtype.numpy())))
+                result.dtype = value.dtype
+            branch.outputs.append(result)
+        choice.resize_outputs(len(choice.outputs) + 1)
+        choice.outputs[-1].dtype, value = value.dtype, choice.outputs[-1]
+    model.graph.outputs.append(value)
+    return value
