@@ -5,6 +5,20 @@
 
 namespace oa::cpu {
 
+namespace {
+
+// Every fused model has a key mask, and asking for its type at each key cost decode a tenth of its time.
+int CountUntilZero(const Integers& values, int64_t offset, int most) {
+  const auto count = [&](auto zero) {
+    const auto* first = static_cast<const decltype(zero)*>(values.data) + offset;
+    return static_cast<int>(std::find(first, first + most, zero) - first);
+  };
+  if (values.type == DataType::kInt64) return count(int64_t{0});
+  return values.type == DataType::kInt32 ? count(int32_t{0}) : count(uint8_t{0});
+}
+
+}  // namespace
+
 size_t KeyWalker::MemoryBytes(const AttentionProblem& p) { return p.mask.blocks.rows ? p.mask.blocks.blocks : 0; }
 
 KeyWalker::KeyWalker(const AttentionProblem& p, const Sequence& sequence, const Task& task, char* memory)
@@ -38,10 +52,8 @@ int KeyWalker::FindRun(int longest) {
   if (!p_.mask.keys) return std::min(end - position_, longest);
 
   while (position_ < end && !KeyIsUnmasked(p_.mask, queries_.entry, position_)) ++position_;
-  longest = std::min(end - position_, longest);
-  int run = 0;
-  while (run < longest && KeyIsUnmasked(p_.mask, queries_.entry, position_ + run)) ++run;
-  return run;
+  const int64_t offset = queries_.entry * p_.mask.keys_stride + position_;
+  return CountUntilZero(p_.mask.keys, offset, std::min(end - position_, longest));
 }
 
 // Whether the way from one key to the next leaves its page, or skips a block of the layout.

@@ -14,6 +14,7 @@ namespace {
 constexpr int kTilesPerThread = 8;
 constexpr int kSplitsPerThread = 4;
 constexpr int kMinSplitKeys = 256;
+constexpr int kMinSplitCycles = 25'000;
 constexpr int kSplitAlignment = 16;  // the smallest page
 constexpr int kMaxWideRows = 256;
 constexpr int kMaxNarrowRows = 128;
@@ -102,7 +103,9 @@ int WantedSplits() { return kSplitsPerThread * HardwareThreads(); }
 int CountSplits(const Task& task, double all_cycles) {
   const int64_t keys = task.keys.end - task.keys.begin;
   const int64_t fair = std::llround(WantedSplits() * (task.cycles / all_cycles));
-  return static_cast<int>(std::min({fair, keys * task.tile.kv_heads / kMinSplitKeys, keys / (2 * kSplitAlignment)}));
+  const int64_t worthwhile =
+      std::min<int64_t>(keys * task.tile.kv_heads / kMinSplitKeys, task.cycles / kMinSplitCycles);
+  return static_cast<int>(std::min({fair, worthwhile, keys / (2 * kSplitAlignment)}));
 }
 
 // Splits taper from 3/2 to 1/2 of their mean length, so that short ones are left to even out the threads.

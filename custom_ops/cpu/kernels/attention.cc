@@ -11,7 +11,8 @@
 namespace oa::cpu::OA_ISA {
 namespace {
 
-constexpr TileLimits kTileLimits{kLanes, kPanelRows, kLanes >= 16 ? 12 : 8};
+// On Zen 5 with AVX-512, 16 rows against 4,096 keys took 1.4 ms narrow and 1.6 ms wide; 32 rows, 3.0 ms and 2.7 ms.
+constexpr TileLimits kTileLimits{kLanes, kPanelRows, Max(kLanes, 8)};
 
 // Hands out consecutive aligned arrays. With no memory behind it, it just counts their bytes.
 class Carver {
@@ -47,7 +48,7 @@ size_t LayOutWorkspace(const AttentionProblem& p, const Schedule& schedule, char
   carver.Take(memory.key_tiles, 2);
   carver.Take(memory.walker, KeyWalker::MemoryBytes(p));
   carver.Take(memory.lane_sums, rows * kLanes);
-  carver.Take(memory.bias, p.bias.data ? kLanes * kMaxTileKeys : 0);
+  carver.Take(memory.bias, p.bias.data ? kLanes * kBiasStride : 0);
   carver.Take(memory.scores, Min(rows, kPanelRows) * (kMaxTileKeys + kLanes));
   if (schedule.any_wide) {
     carver.Take(memory.panel_queries, query_floats);

@@ -13,6 +13,8 @@ inline constexpr int kPanelRows = kPanelVectors * kLanes;
 // How many rows ahead queries and outputs are prefetched.
 inline constexpr int kRowsAhead = 8;
 
+inline constexpr int kBiasStride = kMaxTileKeys + 16;  // not a power of two, to spread over the cache's sets
+
 // The softmax of some rows so far. A row's output is values / sum.
 struct Sums {
   float* max;     // [row], the largest score
@@ -81,14 +83,27 @@ struct Job {
     }
   }
 
-  // A row's bias at keys [first, first + count) of a tile, as floats.
-  void LoadBias(int row, const KeyTile& tile, int first, int count, float* to) const {
-    const int* position = tile.position + first;
+  OA_INLINE const char* BiasAt(int row, int position) const {
     const int64_t offset = p.bias.Offset(task.tile.entry, memory.head[row], memory.query[row], p.lengths.total);
-    if (position[count - 1] - position[0] == count - 1) {
-      return LoadRow(p.type, ElementAt(p.bias.data, p.type, offset + position[0]), count, to);
-    }
-    for (int i = 0; i < count; ++i) to[i] = LoadElement(p.type, p.bias.data, offset + position[i]);
+    return ElementAt(p.bias.data, p.type, offset + position);
+  }
+
+  // The bias of some rows at keys [first, first + count) of a tile, as floats, into `memory.bias`.
+  void LoadBias(int first_row, int rows, const KeyTile& tile, int first, int count) const {
+    const int* position = tile.position + first;
+    const bool adjacent = position[count - 1] - position[0] == count - 1;
+    WithDataFormat(p.type, [&](auto format) OA_INLINE_LAMBDA {
+      using F = decltype(format);
+      for (int row = 0; row < rows; ++row) {
+        const char* from = BiasAt(first_row + row, position[0]);
+        float* to = memory.bias + row * kBiasStride;
+        if (adjacent) {
+          ForEachVector(count, [&](int i, int n) OA_INLINE_LAMBDA { Store(to + i, Read<F>(from, i, n)); });
+        } else {
+          for (int i = 0; i < count; ++i) to[i] = ReadOne<F>(from, position[i] - position[0]);
+        }
+      }
+    });
   }
 };
 

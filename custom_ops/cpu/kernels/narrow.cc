@@ -20,31 +20,33 @@ constexpr int kNarrowTileBytes = 16 << 10;
 // its addresses, which memory serves fastest. A narrow tile's rows are adjacent, but for holes in a key mask.
 class Lookahead {
  public:
-  // For each byte that is multiplied, these shares of a byte are fetched.
-  Lookahead(double key_share, double value_share)
-      : key_pace_(key_share * kCacheLine * kOne), value_pace_(value_share * kCacheLine * kOne) {}
+  // Of a key's `key_bytes` and `value_bytes`, each is multiplied `readers` times.
+  Lookahead(int64_t key_bytes, int64_t value_bytes, int readers)
+      : key_pace_(CeilDiv(kStride * key_bytes, readers * (key_bytes + value_bytes))),
+        value_pace_(CeilDiv(kStride * value_bytes, readers * (key_bytes + value_bytes))) {}
 
   OA_INLINE void Aim(const KeyTile& tile) {
-    key_ = reinterpret_cast<uintptr_t>(tile.key[0]) * kOne;
-    value_ = reinterpret_cast<uintptr_t>(tile.value[0]) * kOne;
+    key_ = reinterpret_cast<uintptr_t>(tile.key[0]);
+    value_ = reinterpret_cast<uintptr_t>(tile.value[0]);
   }
 
+  // Goes with multiplying this many bytes.
   template <int Bytes>
-  OA_INLINE void Read() {
-    constexpr int kCallsPerLine = Max(kCacheLine / Bytes, 1);
+  OA_INLINE void Advance() {
+    constexpr uintptr_t kCallsPerStride = Max(kStride / Bytes, 1);
     OA_UNROLL
-    for (int done = 0; done < Bytes; done += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(key_ / kOne));
-      __builtin_prefetch(reinterpret_cast<const void*>(value_ / kOne));
-      key_ += key_pace_ / kCallsPerLine;
-      value_ += value_pace_ / kCallsPerLine;
+    for (int done = 0; done < Bytes; done += kStride) {
+      __builtin_prefetch(reinterpret_cast<const void*>(key_));
+      __builtin_prefetch(reinterpret_cast<const void*>(value_));
+      key_ += CeilDiv(key_pace_, kCallsPerStride);
+      value_ += CeilDiv(value_pace_, kCallsPerStride);
     }
   }
 
  private:
-  static constexpr uint64_t kOne = 64;  // addresses and paces are in fixed point
-  uint64_t key_pace_, value_pace_;
-  uint64_t key_ = 0, value_ = 0;
+  static constexpr int kStride = 2 * kCacheLine;  // bytes multiplied for each pair of prefetches
+  uintptr_t key_pace_, value_pace_;
+  uintptr_t key_ = 0, value_ = 0;
 };
 
 // A bundle's view of one KV head of a key tile.
@@ -71,7 +73,7 @@ void DotKeys(const Job& job, const Bundle& bundle) {
     for (int k = 0; k < kKeysPerStep; ++k) key[k] = rows[first + k] + head_offset;
     Vec dots[Rows][kKeysPerStep] = {};
     ForEachVector(channels, [&](int channel, int count) OA_INLINE_LAMBDA {
-      ahead.Read<kKeysPerStep * kLanes * F::kBits / 8>();
+      ahead.Advance<kKeysPerStep * kLanes * F::kBits / 8>();
       OA_UNROLL
       for (int k = 0; k < kKeysPerStep; ++k) {
         const Vec x = InRegister(Read<F>(key[k], channel, count));
@@ -97,7 +99,7 @@ OA_INLINE void AddValueColumns(const Job& job, const Bundle& bundle, const float
   Lookahead ahead = bundle.ahead;
   Vec sums[Rows][Vectors] = {};
   for (int64_t key = 0; key < keys; ++key) {
-    ahead.Read<Vectors * kLanes * F::kBits / 8>();
+    ahead.Advance<Vectors * kLanes * F::kBits / 8>();
     const char* value = Opaque(rows[key] + offset);
     OA_UNROLL
     for (int v = 0; v < Vectors; ++v) {
@@ -155,7 +157,7 @@ OA_INLINE Ints IsVisible(const Job& job, int row, const KeyTile& tile, int key) 
 OA_INLINE Vec FinishScores(const Job& job, int row, const KeyTile& tile, float* scores) {
   const float scale = job.p.scale, cap = job.p.softcap;
   const float* bias = job.p.bias.data ? job.memory.bias : nullptr;
-  if (bias) job.LoadBias(row, tile, 0, tile.count, job.memory.bias);
+  if (bias) job.LoadBias(row, 1, tile, 0, tile.count);
   Vec max = Splat(-kInfinity);
   for (int key = 0, keys = tile.count; key < keys; key += kLanes) {
     Vec score = Load(scores + key) * scale;
@@ -203,8 +205,7 @@ OA_INLINE void ForEachBundle(const Job& job, Visit visit) {
   const int64_t key_bytes = queries.kv_heads * RowBytes(job.p.cache.type, job.p.head_size);
   const int64_t value_bytes = queries.kv_heads * RowBytes(job.p.cache.type, job.p.value_head_size);
   const bool adjacent = key_bytes == job.p.cache.key.row_stride && value_bytes == job.p.cache.value.row_stride;
-  const double bytes_read = 1.0 * bundles * (key_bytes + value_bytes);
-  Lookahead ahead(key_bytes / bytes_read, value_bytes / bytes_read);
+  Lookahead ahead(key_bytes, value_bytes, bundles);
   const int fitting = kNarrowTileBytes / (key_bytes + value_bytes) / kKeyGroup * kKeyGroup;
   job.ForEachKeyTile(Min(Max(fitting, kKeyGroup), kMaxTileKeys), [&](const KeyTile& tile, const KeyTile& next) {
     ahead.Aim(next.count && adjacent ? next : tile);

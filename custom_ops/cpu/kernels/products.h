@@ -1,7 +1,7 @@
 // The matrix product of wide tiles, in float32 or on pairs of bfloat16, and how its operands are packed.
 #pragma once
 
-#include "cpu/kernels/prefetch.h"
+#include "cpu/kernels/job.h"
 
 namespace oa::cpu::OA_ISA {
 
@@ -91,8 +91,9 @@ struct Product {
 template <int Vectors>
 inline constexpr int kBlockColumns = Min((kRegisters - 1 - Vectors) / Vectors, 8) / 2 * 2;
 
+// Not inlined: the loop needs nearly every register, and lost a tenth of its speed to its caller's variables.
 template <class Arithmetic, int Vectors, int Columns, class Finish>
-OA_INLINE void MultiplyBlock(const Product& product, int first, Finish finish) {
+__attribute__((noinline)) void MultiplyBlock(const Product& product, int first, Finish finish) {
   const float* panel = product.panel;
   const float* scalars = product.scalars + first * product.column_stride;
   Vec sums[Columns][Vectors] = {};
@@ -118,17 +119,18 @@ OA_INLINE void MultiplyBlock(const Product& product, int first, Finish finish) {
 }
 
 // Calls finish(offset in out, vector of the panel, sum) for every vector of the result.
-template <class Arithmetic, int Vectors, class Finish>
-OA_INLINE void Multiply(const Product& product, Prefetcher& prefetcher, Finish finish) {
+// Between blocks it calls fetch(), which is where prefetches are spread.
+template <class Arithmetic, int Vectors, class Fetch, class Finish>
+OA_INLINE void Multiply(const Product& product, Fetch fetch, Finish finish) {
   constexpr int kColumns = kBlockColumns<Vectors>;
   int column = 0;
   // Two blocks of four keep more sums in flight than one of six and one of two.
   for (int left; (left = product.columns - column) >= kColumns && (kColumns != 6 || left != 8); column += kColumns) {
-    prefetcher.Step();
+    fetch();
     MultiplyBlock<Arithmetic, Vectors, kColumns>(product, column, finish);
   }
   for (; column + 4 <= product.columns; column += 4) {
-    prefetcher.Step();
+    fetch();
     MultiplyBlock<Arithmetic, Vectors, 4>(product, column, finish);
   }
   if (column < product.columns) MultiplyBlock<Arithmetic, Vectors, 2>(product, column, finish);

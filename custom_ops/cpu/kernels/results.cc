@@ -52,7 +52,8 @@ float WeightFactor(const Job& job, int row) {
   const float max = job.memory.sums.max[row], sum = job.memory.sums.sum[row];
   if (sum == 0) return 0;
   if (!p.sinks && !p.zero_sink) return 1 / sum;
-  const float sink = p.sinks ? LoadElement(p.type, p.sinks, job.memory.head[row]) : 0;
+  const auto read = [&](auto format) { return ReadOne<decltype(format)>(p.sinks, job.memory.head[row]); };
+  const float sink = p.sinks ? WithDataFormat(p.type, read) : 0;
   return 1 / (sum + __builtin_expf(sink - max));
 }
 

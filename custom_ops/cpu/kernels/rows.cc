@@ -28,12 +28,6 @@ void StoreRow(DataType type, const float* from, int channels, void* to) {
   });
 }
 
-float LoadElement(DataType type, const void* data, int64_t offset) {
-  if (type == DataType::kFloat32) return static_cast<const float*>(data)[offset];
-  const Halves bits{static_cast<const uint16_t*>(data)[offset]};
-  return (type == DataType::kFloat16 ? Float16::Decode(&bits) : BFloat16::Decode(&bits))[0];
-}
-
 void ApplyScales(DataType cache_type, const QuantScale& scale, int head, int channels, float* row) {
   const float unit = WithFormat(cache_type, [](auto format) { return decltype(format)::kUnit; });
   for (int i = 0; i < channels; i += kLanes) {

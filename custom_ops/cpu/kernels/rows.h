@@ -17,13 +17,15 @@ OA_INLINE char* ElementAt(void* data, DataType type, int64_t offset) {
 
 // Starts to fetch a row that is read or written soon. Rows of one head lie too far apart for the hardware to do so.
 OA_INLINE void PrefetchRow(const char* row, int64_t bytes) {
-  for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(row + at);
+  const uintptr_t start = reinterpret_cast<uintptr_t>(row);
+  for (uintptr_t line = start & -uintptr_t{kCacheLine}; line < start + bytes; line += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(line));
+  }
 }
 
 // Rows of floats are padded to whole vectors. LoadRow writes that padding: with zeros, for a data type.
 void LoadRow(DataType type, const void* from, int channels, float* to);
 void StoreRow(DataType type, const float* from, int channels, void* to);
-float LoadElement(DataType type, const void* data, int64_t offset);
 
 // The scales of a quantised cache's channels; past the last channel, a finite value.
 OA_INLINE Vec ReadScales(const QuantScale& scale, int head, int channel, int count) {

@@ -3,6 +3,7 @@
 // Arithmetic is the limit here. With queries, scores and sums all transposed, both products broadcast single elements
 // of K and V, which therefore are never transposed, and the softmax needs no sum across lanes. Each key tile is packed
 // once and serves every panel of the task.
+#include "cpu/kernels/prefetch.h"
 #include "cpu/kernels/products.h"
 
 namespace oa::cpu::OA_ISA {
@@ -40,9 +41,17 @@ class Panel {
     const int depth = CeilDiv(job_.p.head_size, Arithmetic::kPerWord), stride = PackedStride(depth);
     const float scale = job_.p.scale;
     float* scores = memory.scores;
-    Multiply<Arithmetic, Vectors>({memory.panel_queries + first_row_ * job_.query_stride(),
-                                   memory.packed_keys + first_key_ * stride, depth, 1, stride, keys_},
-                                  prefetcher,
+    // The bias is needed next, and its rows lie far apart.
+    const int bias_step = job_.p.bias.data ? CeilDiv(kRows * kBlockColumns<Vectors>, keys_) : 0;
+    int bias_row = 0;
+    const auto fetch = [&]() OA_INLINE_LAMBDA {
+      prefetcher.Step();
+      for (const int end = Min(bias_row + bias_step, kRows); bias_row < end; ++bias_row) {
+        PrefetchRow(job_.BiasAt(first_row_ + bias_row, tile_.position[first_key_]), RowBytes(job_.p.type, keys_));
+      }
+    };
+    const float* queries = memory.panel_queries + first_row_ * job_.query_stride();
+    Multiply<Arithmetic, Vectors>({queries, memory.packed_keys + first_key_ * stride, depth, 1, stride, keys_}, fetch,
                                   [=](int at, int, Vec dot) OA_INLINE_LAMBDA { Store(scores + at, dot * scale); });
   }
 
@@ -56,12 +65,10 @@ class Panel {
     const int keys = Min(keys_, tile_.count - first_key_);
     float* bias = job_.memory.bias;
     for (int row = 0; row < kRows; row += kLanes) {
-      for (int lane = 0; lane < kLanes; ++lane) {
-        job_.LoadBias(first_row_ + row + lane, tile_, first_key_, keys, bias + lane * kMaxTileKeys);
-      }
+      job_.LoadBias(first_row_ + row, kLanes, tile_, first_key_, keys);
       for (int key = 0; key < keys; key += kLanes) {
         float* scores = job_.memory.scores + key * kRows + row;
-        ForEachColumn(bias + key, kMaxTileKeys, [=](int i, Vec column) OA_INLINE_LAMBDA {
+        ForEachColumn(bias + key, kBiasStride, [=](int i, Vec column) OA_INLINE_LAMBDA {
           Store(scores + i * kRows, Load(scores + i * kRows) + column);
         });
       }
@@ -122,11 +129,11 @@ class Panel {
     const Workspace& memory = job_.memory;
     const int channels = job_.p.value_head_size, stride = PackedStride(channels);
     float* values = memory.panel_values + first_row_ * job_.value_stride();
-    Multiply<Arithmetic, Vectors>({memory.scores, memory.packed_values + first_key_ / Arithmetic::kPerWord * stride,
-                                   keys_ / Arithmetic::kPerWord, stride, 1, RoundUp(channels, 2)},
-                                  prefetcher, [=](int at, int v, Vec sum) OA_INLINE_LAMBDA {
-                                    Store(values + at, MulAdd(Load(values + at), decay[v], sum));
-                                  });
+    Multiply<Arithmetic, Vectors>(
+        {memory.scores, memory.packed_values + first_key_ / Arithmetic::kPerWord * stride, keys_ / Arithmetic::kPerWord,
+         stride, 1, RoundUp(channels, 2)},
+        [&]() OA_INLINE_LAMBDA { prefetcher.Step(); },
+        [=](int at, int v, Vec sum) OA_INLINE_LAMBDA { Store(values + at, MulAdd(Load(values + at), decay[v], sum)); });
   }
 
   const Job& job_;
@@ -178,7 +185,7 @@ void AttendPanels(const Job& job) {
     const int keys = RoundUp(tile.count, 2);
     Arithmetic::PackKeys(p.cache.type, tile.key, keys, p.head_size, memory.packed_keys);
     Arithmetic::PackValues(p.cache.type, tile.value, keys, p.value_head_size, memory.packed_values);
-    Prefetcher prefetcher(job, next, steps);
+    Prefetcher prefetcher(p, next, steps);
     for (int row = 0; row < rows; row += kPanelRows) AttendPanel<Arithmetic>(job, tile, row, prefetcher);
   });
   TransposePanels(job, memory.sums.values, memory.panel_values, job.value_stride(), p.value_head_size, false);

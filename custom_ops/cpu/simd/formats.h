@@ -124,6 +124,17 @@ OA_INLINE void Write(void* row, int channel, Vec x, int count) {
   StoreFewBytes(static_cast<char*>(row) + BytesOf<F>(channel), padded, BytesOf<F>(count));
 }
 
+// For the data types only.
+template <class F>
+OA_INLINE float ReadOne(const void* row, int channel) {
+  if constexpr (F::kBits == 32) {
+    return static_cast<const float*>(row)[channel];
+  } else {
+    const Halves bits{static_cast<const uint16_t*>(row)[channel]};
+    return F::Decode(&bits)[0];
+  }
+}
+
 // Calls step(channel, count) for each vector of a row. The count is a constant, except in the last, partial one.
 template <class Step>
 OA_INLINE void ForEachVector(int channels, Step step) {
