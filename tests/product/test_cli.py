@@ -15,7 +15,7 @@ COMMANDS = ["fuse", "verify", "generate", "bench", "unfuse", "info"]
 def partly_fusable(tmp_path):
     """Its first softmax runs over the queries, and has a name that tries to take over the terminal."""
     model = decoder()
-    softmax = [node for node in model.graph if node.op_type == "Softmax"][0]
+    softmax = next(node for node in model.graph if node.op_type == "Softmax")
     softmax.attributes.add(ir.AttrInt64("axis", 2))
     softmax.name = "\x1b[2J[bold]x[/nope]"
     save_model(model, path := tmp_path / "model.onnx")

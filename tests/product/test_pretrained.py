@@ -30,7 +30,8 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXPORTERS = {
     "optimum": f"-m optimum.exporters.onnx -m {SMOLLM2} --task text-generation-with-past",
     "dynamo": f"-m models.export {SMOLLM2}",
-    "genai": f"-m onnxruntime_genai.models.builder -m {SMOLLM2} -p fp32 -e cpu --extra_options hf_token=false -c {{folder}}.cache -o",
+    "genai": f"-m onnxruntime_genai.models.builder -m {SMOLLM2} -p fp32 -e cpu "
+    "--extra_options hf_token=false -c {folder}.cache -o",
 }
 
 

@@ -18,7 +18,7 @@ from ort_attention.library import DOMAIN, native
 from ort_attention.signature import Axis, Role, Signature
 from ort_attention.stamp import stamp
 from ort_attention.verification import Check, Verification
-from ort_attention.verification.compare import default_tolerance, largest_difference, precisions
+from ort_attention.verification.compare import Limit, default_tolerance, largest_difference, precisions
 from ort_attention.verification.feeds import table_rows
 
 _OPERATOR = "PagedAttention"
@@ -109,7 +109,7 @@ def _replace(node: ir.Node, requests: dict[str, ir.Value], edit: Editor) -> ir.N
 def _attributes(node: ir.Node) -> dict[str, object]:
     values = {name: attribute(node, name) for name in node.attributes}
     shared = values.get("qk_norm_epsilon", 1e-6)
-    epsilons = {values.pop(f"{letter}_norm_epsilon", shared) for letter in "qk"}
+    epsilons = {float(np.float32(values.pop(f"{letter}_norm_epsilon", shared))) for letter in "qk"}
     neutral = {
         "causal": (1,),
         "smooth_softmax": (-1, 0),
@@ -144,7 +144,7 @@ def verify_paged(contiguous: ir.Model, paged: ir.Model, result: Verification) ->
     table = random.permutation(2 * len(texts)).reshape(-1, 2)
     shapes = {p.name: [table.size, _PAGE_SIZE, *p.shape({Axis.BATCH: 1, Axis.PAST: 0})[1::2]] for p in signature.pasts}
     caches = {past.name: runtime.empty_value(shapes[past.name], past.dtype, "cpu") for past in signature.pasts}
-    tolerance, done = default_tolerance(precisions(contiguous), whole=True), np.zeros(len(texts), int)
+    tolerance, done = default_tolerance(precisions(contiguous), Limit.AFTER_LAYERS), np.zeros(len(texts), int)
     for sizes in calls:
         spans = [np.arange(start, start + size) for start, size in zip(done, sizes, strict=True)]
         by_role = {Role.TOKENS: _join(texts, spans), Role.POSITIONS: np.concatenate(spans)}

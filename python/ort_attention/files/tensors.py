@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -10,7 +11,7 @@ import onnx_ir as ir
 
 # Smaller tensors are shapes, scales and tables, which shape inference and the fuser must be able to read.
 LARGE_BYTES = 1 << 16
-_CHUNK_BYTES = 1 << 24
+_CHUNK_BYTES = 1 << 20
 
 
 class FileTensor(ir.ExternalTensor):
@@ -26,16 +27,31 @@ class FileTensor(ir.ExternalTensor):
         self.inline = inline
 
 
-def write_tensor(tensor: ir.TensorProtocol, target: BinaryIO) -> None:
+def _chunks(tensor: ir.TensorProtocol, size: int = _CHUNK_BYTES) -> Iterator[bytes | memoryview]:
     if not isinstance(tensor, FileTensor):
-        target.write(tensor.tobytes())
+        content = memoryview(tensor.tobytes())
+        yield from (content[done : done + size] for done in range(0, len(content), size))
         return
     with tensor.file.open("rb") as source:
         source.seek(tensor.offset or 0)
-        for done in range(0, tensor.nbytes, _CHUNK_BYTES):
-            wanted = min(_CHUNK_BYTES, tensor.nbytes - done)
-            if target.write(source.read(wanted)) != wanted:
+        for done in range(0, tensor.nbytes, size):
+            wanted = min(size, tensor.nbytes - done)
+            if len(chunk := source.read(wanted)) != wanted:
                 raise OSError(f"{tensor.file} was cut short while it was being read")
+            yield chunk
+
+
+def write_tensor(tensor: ir.TensorProtocol, target: BinaryIO) -> None:
+    target.writelines(_chunks(tensor))
+
+
+def same_content(first: ir.TensorProtocol, second: ir.TensorProtocol, *, start_only: bool = False) -> bool:
+    if first is second:
+        return True
+    if (first.dtype, first.shape) != (second.dtype, second.shape) or first.dtype == ir.DataType.STRING:
+        return False
+    pairs = zip(_chunks(first, LARGE_BYTES), _chunks(second, LARGE_BYTES), strict=True)
+    return all(bytes(a) == bytes(b) for a, b in itertools.islice(pairs, 1 if start_only else None))
 
 
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
@@ -66,11 +82,3 @@ def replace_tensors(model: ir.Model, replace: Callable[[ir.TensorProtocol], ir.T
 
 def weight_bytes(model: ir.Model) -> int:
     return sum(tensor.nbytes for tensor in all_tensors(model) if tensor.dtype != ir.DataType.STRING)
-
-
-def leading_bytes(tensor: ir.TensorProtocol, count: int = 4096) -> bytes:
-    if not isinstance(tensor, FileTensor):
-        return tensor.tobytes()[:count]
-    with tensor.file.open("rb") as source:
-        source.seek(tensor.offset or 0)
-        return source.read(min(count, tensor.nbytes))

@@ -1,30 +1,29 @@
-"""Runs the steps on both models, layer by layer and whole, and asks for a second opinion before it objects."""
+"""Takes two models through the planned calls, first layer by layer and then whole."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
 from ort_attention.errors import InputError
-from ort_attention.files.tensors import all_nodes, weight_bytes
+from ort_attention.files.tensors import same_content, weight_bytes
 from ort_attention.graphs import our_nodes
 from ort_attention.installation import onnxruntime
 from ort_attention.library import get_library_path
-from ort_attention.signature import Role, Signature
-from ort_attention.stamp import is_safe_in_place
-from ort_attention.verification.compare import Arrays, Difference, default_tolerance, largest_difference, precisions
-from ort_attention.verification.feeds import FeedMaker, Feeds, Step, given_feeds
+from ort_attention.signature import Input, Role, Signature
+from ort_attention.verification.compare import Arrays, Difference, Limit
+from ort_attention.verification.feeds import FeedMaker, Step, given_feeds
 from ort_attention.verification.isolate import isolate_layers
+from ort_attention.verification.judge import Judge, quantised_presents
 from ort_attention.verification.results import Check, Verification
-from ort_attention.verification.runners import ReferenceRunner, RunError, Runner
+from ort_attention.verification.runners import ReferenceRunner
 from ort_attention.verification.steps import PROMPT_LENGTHS, Plan
 
 Progress = Callable[[str], None]
 
 WHOLE_MODEL_BYTES = 1 << 30
-_EVALUATOR_BYTES = 64 << 20
 
 
 def verify_models(
@@ -42,172 +41,113 @@ def verify_models(
     """
     onnxruntime()
     get_library_path()
+    models = [original, _with_names_of(original, candidate)]
     result = Verification()
-    ours = our_nodes(original) + our_nodes(candidate)
+
+    def compare(pair: list[ir.Model], limit: Limit) -> None:
+        progress("loading")
+        judge = Judge(pair[0], pair[1], limit, tolerance)
+        if not _both_load(judge, result, is_rewrite):
+            return
+        if inputs is not None:
+            checks = judge.compare(given_feeds(judge.original.signature, inputs), in_place_too=False)
+            if not checks and limit != Limit.LAYERS:
+                raise InputError(f"the first model gives no answer on the given inputs: {judge.refusal}")
+            result.checks += checks
+        if inputs is None or is_rewrite:
+            _MadeUpCalls(judge, pair, result, progress).run()
+
     # The scales of a quantised cache fit the real activations, not noise.
-    same_cache = _quantised_presents(Signature(original)) == _quantised_presents(Signature(candidate))
-    layers = isolate_layers(original, candidate) if ours and same_cache else None
-    if layers:
-        _Comparison("layers", layers[0], layers[1], result, tolerance, progress).run(inputs, is_rewrite)
-    if result.checks and is_rewrite and weight_bytes(original) > WHOLE_MODEL_BYTES:
+    same_cache = quantised_presents(Signature(models[0])) == quantised_presents(Signature(models[1]))
+    if same_cache and any(map(our_nodes, models)) and (layers := isolate_layers(*models)):
+        compare(layers, Limit.LAYERS)
+    if not result.checks:
+        result.notes.clear()  # whatever stopped the layers is found again, if it matters
+        compare(models, Limit.MODEL)
+    elif is_rewrite and weight_bytes(original) > WHOLE_MODEL_BYTES:
         result.note("the model is large, so its layers were compared one by one; 'verify' also runs it whole")
     elif not result.failures:
-        if not result.checks:
-            result.notes.clear()  # whatever stopped the layers is found again, if it matters
-        _Comparison("model", original, candidate, result, tolerance, progress).run(inputs, is_rewrite)
+        compare(models, Limit.AFTER_LAYERS if is_rewrite or _same_weights(*models) else Limit.MODEL)
     return result
 
 
-class _Comparison:
-    def __init__(
-        self,
-        scope: str,
-        original: ir.Model,
-        candidate: ir.Model,
-        result: Verification,
-        tolerance: float | None,
-        progress: Progress,
-    ) -> None:
-        self._scope, self._result, self._progress = scope, result, progress
-        self._models = [original, candidate]
-        self._whole = scope == "model"
-        self._is_first = not result.checks
-        types = [precisions(model) for model in self._models]
-        self._is_half = bool(types[0] & types[1] & {"float16", "bfloat16"})
-        self._tolerance = default_tolerance(types[0] | types[1], whole=self._whole) if tolerance is None else tolerance
+def _with_names_of(original: ir.Model, candidate: ir.Model) -> ir.Model:
+    """Inputs or outputs that have no name in common are paired by their order."""
+    result = candidate
+    for side in (lambda model: [e.value for e in Signature(model).inputs], lambda model: list(model.graph.outputs)):
+        first, second = ([value.name for value in side(model)] for model in (original, result))
+        if first and len(first) == len(second) and set(first).isdisjoint(second):
+            result = result.clone()
+            for value, name in zip(side(result), first, strict=True):
+                value.name = name
+    return result
 
-        progress(f"loading the {scope}")
-        self._evaluator = ReferenceRunner(original) if weight_bytes(original) < _EVALUATOR_BYTES else None
-        self._wide = Runner(original, widen=True), Runner(candidate, widen=True)
-        # ONNX Runtime loads hardly any bfloat16 graph on the CPU.
-        self._original = _first_loaded(Runner(original), self._wide[0] if len(types[0]) > 1 else None, self._evaluator)
-        may_widen = "bfloat16" in types[1] or self._original is self._wide[0]
-        self._candidate = _first_loaded(Runner(candidate, optimize=self._whole), self._wide[1] if may_widen else None)
-        self._optimized = Runner(original, optimize=True)
-        if not any(not n.domain and n.op_type in ("Attention", "RotaryEmbedding") for n in all_nodes(original)):
-            self._evaluator = None
 
-        first, second = self._original.signature, self._candidate.signature
-        self._inputs = list(({e.name: e for e in second.inputs} | {e.name: e for e in first.inputs}).values())
-        self._signature = first
-        self._in_place = is_safe_in_place(candidate) and _takes_length_from_mask(second)
-        self._ignored = _quantised_presents(first) | _quantised_presents(second)
-        self._bytes_per_token = 0.0
-        self._refusal = ""
+def _same_weights(*models: ir.Model) -> bool:
+    first, second = ({name: v.const_value for name, v in model.graph.initializers.items()} for model in models)
+    return all(same_content(a, b) for name, a in first.items() if a is not None and (b := second.get(name)) is not None)
 
-    def run(self, inputs: Arrays | None, is_rewrite: bool) -> None:
-        if error := self._original.load_error:
-            self._result.note(f"nothing here can run the first model: {error}")
-        elif (error := self._candidate.load_error) and isinstance(self._original, ReferenceRunner):
-            self._result.note(f"ONNX Runtime can run neither model: {error}")
-        elif error:
-            self._record("loading", Difference(math.inf, "", f"the second model does not load: {error}"))
+
+def _both_load(judge: Judge, result: Verification, is_rewrite: bool) -> bool:
+    """A failure to load the cut models says nothing about the whole ones, which are then tried."""
+    if error := judge.original.load_error:
+        result.note(f"nothing here can run the first model: {error}")
+    elif error := judge.candidate.load_error:
+        found = Difference(math.inf, "", f"the second model does not load: {error}")
+        if is_rewrite and judge.scope == "model" and not isinstance(judge.original, ReferenceRunner):
+            result.checks.append(Check.of(judge.scope, "loading", found, judge.tolerance))
         else:
-            answered = inputs is None or self._compare(given_feeds(self._signature, inputs), in_place=False)
-            if self._whole and not answered:
-                raise InputError(f"the first model gives no answer on the given inputs: {self._refusal}")
-            if inputs is None or is_rewrite:
-                self._check_inputs_match()
-                self._run_steps()
+            result.note(str(found.detail))
+    return not error
 
-    def _check_inputs_match(self) -> None:
-        names = [{entry.name for entry in runner.signature.inputs} for runner in (self._original, self._candidate)]
-        optional = (Role.MASK, Role.POSITIONS, Role.USED_LENGTH)
-        if lone := [e.name for e in self._inputs if e.name not in names[0] & names[1] and e.role not in optional]:
-            raise InputError(f"the models take different inputs: only one of them has '{lone[0]}'")
 
-    def _run_steps(self) -> None:
-        plan = Plan(self._signature, self._models, prompts_only=bool(self._ignored))
-        maker = FeedMaker(self._inputs, self._signature.fixed_sizes())
+def _inputs_of_both(first: Signature, second: Signature) -> list[Input]:
+    ours, theirs = ({entry.name: entry for entry in signature.inputs} for signature in (first, second))
+    inputs = theirs | ours
+    for name in sorted(ours.keys() ^ theirs.keys()):
+        if inputs[name].role not in (Role.MASK, Role.POSITIONS, Role.USED_LENGTH):
+            raise InputError(f"the models take different inputs: only one of them has '{name}'")
+    return list(inputs.values())
+
+
+class _MadeUpCalls:
+    def __init__(self, judge: Judge, models: list[ir.Model], result: Verification, progress: Progress) -> None:
+        self._judge, self._result, self._progress = judge, result, progress
+        signature = judge.original.signature
+        self._plan = Plan(signature, models, prompts_only=bool(judge.ignored))
+        self._maker = FeedMaker(_inputs_of_both(signature, judge.candidate.signature), signature.fixed_sizes())
+        self._bytes_per_token = 0.0
+
+    def run(self) -> None:
+        plan, result = self._plan, self._result
+        is_first_scope = all(check.scope == self._judge.scope for check in result.checks)
         groups = list(dict.fromkeys(tuple(plan.short_steps(length)) for length in PROMPT_LENGTHS))
-        accepted = ([step for step in group if self._compare_step(maker, step)] for group in groups)
-        done = next(filter(None, accepted), [])
-        if not done:
-            if not self._result.checks:
-                self._result.note(f"no made-up inputs suit the first model ({self._refusal}); pass some with --inputs")
+        done = next(filter(None, ([step for step in group if self._compare(step)] for group in groups)), [])
+        if not result.checks:
+            result.note(f"no made-up inputs suit the first model ({self._judge.refusal}); pass some with --inputs")
+        if not done or result.failures or not set(done) <= set(groups[0]):
             return
-        if set(done) <= set(groups[0]) and not self._result.failures:
-            done += self._first_accepted(maker, plan.long_pasts())
-            if self._is_first:  # the costliest call of all
-                done += self._first_accepted(maker, plan.long_prompts(self._bytes_per_token))
-        longest = max(step.past + step.new for step in done)
-        if self._is_first and not self._result.failures and (beyond := [w for w in plan.windows if w >= longest]):
-            self._result.note(
-                f"the longest call that could be made has {longest} tokens, within a window of {beyond[0]}"
-            )
+        done += self._first_accepted(plan.long_pasts())
+        if is_first_scope:
+            done += self._first_accepted(plan.long_prompts(self._bytes_per_token))  # the costliest call of all
+            longest = max(step.past + step.new for step in done)
+            if beyond := [window for window in plan.windows if window >= longest]:
+                result.note(f"the longest call that could be made has {longest} tokens, within a window of {beyond[0]}")
 
-    def _first_accepted(self, maker: FeedMaker, groups: Iterable[list[Step]]) -> list[Step]:
+    def _first_accepted(self, groups: Iterable[list[Step]]) -> list[Step]:
         """Runs the first group whose first step the original accepts. Returns the steps that were compared."""
         for first, *others in groups:
-            if self._compare_step(maker, first):
-                return [first, *(step for step in others if self._compare_step(maker, step))]
+            if self._compare(first):
+                return [first, *filter(self._compare, others)]
         return []
 
-    def _compare_step(self, maker: FeedMaker, step: Step) -> bool:
-        self._progress(f"comparing the {self._scope}: {step}")
+    def _compare(self, step: Step) -> bool:
+        self._progress(f"comparing the {self._judge.scope}: {step}")
         try:
-            feeds = maker.make(step)
+            feeds = self._maker.make(step)
         except (InputError, TypeError, ValueError) as error:  # numpy's, for inputs that are no numeric tensors
-            self._refusal = self._refusal or str(error)
+            self._judge.refusal = self._judge.refusal or str(error)
             return False
-        return self._compare(feeds, self._in_place, step.batch * step.new)
-
-    def _compare(self, feeds: Feeds, in_place: bool, tokens: int = 1) -> bool:
-        """False if the original gives no answer to compare with."""
-        expected = self._try(self._original, feeds) or self._try(self._evaluator, feeds)
-        if not expected or largest_difference(expected, expected, feeds.real) is None:
-            return False
-        self._bytes_per_token = self._bytes_per_token or sum(array.nbytes for array in expected.values()) / tokens
-        always_in_place = self._candidate.signature.find(Role.USED_LENGTH) is not None
-        for bound in [False, True] if in_place and not always_in_place else [False]:
-            self._record(feeds.name + ", in place" * bound, self._judge(expected, feeds, bound))
-        return True
-
-    def _try(self, runner: Runner | None, feeds: Feeds) -> Arrays | None:
-        try:
-            outputs = runner.run(feeds.arrays) if runner else {}
-        except RunError as error:
-            self._refusal = self._refusal or str(error)
-            return None
-        return {name: array for name, array in outputs.items() if name not in self._ignored}
-
-    def _judge(self, expected: Arrays, feeds: Feeds, in_place: bool) -> Difference:
-        try:
-            actual = self._candidate.run(feeds.arrays, in_place=in_place)
-        except RunError as error:
-            return Difference(math.inf, "", f"the second model fails: {error}")
-        difference = largest_difference(expected, actual, feeds.real)
-        assert difference is not None
-        if difference.error <= self._tolerance:
-            return difference
-        for other, tolerance in self._second_opinions(actual, feeds, in_place, math.isfinite(difference.error)):
-            if other and other.error <= tolerance:
-                return other
-        return difference
-
-    def _second_opinions(
-        self, actual: Arrays, feeds: Feeds, in_place: bool, is_finite: bool
-    ) -> Iterator[tuple[Difference | None, float]]:
-        # ONNX Runtime gets some standard attention nodes wrong, and its optimiser may change what it was given.
-        for runner in (self._evaluator, self._optimized if self._whole else None):
-            yield largest_difference(self._try(runner, feeds) or {}, actual, feeds.real), self._tolerance
-        # In 16 bits, rounding alone can send a token to another expert. Float32 copies tell that from a fault.
-        if self._whole and self._is_half and is_finite and not self._wide[1].load_error:
-            wide = self._wide[1].run(feeds.arrays, in_place=in_place)
-            yield largest_difference(self._try(self._wide[0], feeds) or {}, wide, feeds.real), self._tolerance / 2
-
-    def _record(self, name: str, found: Difference) -> None:
-        self._result.checks.append(Check.of(self._scope, name, found, self._tolerance))
-
-
-def _first_loaded(first: Runner, *others: Runner | None) -> Runner:
-    return next((runner for runner in (first, *others) if runner and not runner.load_error), first)
-
-
-def _takes_length_from_mask(signature: Signature) -> bool:
-    mask = signature.find(Role.MASK)
-    return bool(mask and len(mask.dims) == 2 and signature.pasts and all(past.present for past in signature.pasts))
-
-
-def _quantised_presents(signature: Signature) -> set[str | None]:
-    return {past.present for past in signature.pasts if past.dtype.bitwidth <= 8}
+        self._result.checks += (checks := self._judge.compare(feeds, in_place_too=True))
+        self._bytes_per_token = self._bytes_per_token or self._judge.output_bytes / (step.batch * step.new)
+        return bool(checks)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,14 +13,26 @@ from ort_attention.graphs import attribute
 
 Arrays = dict[str, np.ndarray]
 
-# The largest difference in an output, over its largest value: (for one layer, for a whole model). A layer adds a few
-# roundings of its type, or in float32 the order of long sums; a whole model carries those through every later layer.
+
+class Limit(enum.IntEnum):
+    """The columns of the tolerance table."""
+
+    # One layer adds a few roundings of its type, or in float32 the order of long sums.
+    LAYERS = 0
+    # A whole model carries those through every later layer.
+    MODEL = 1
+    # A trained model can magnify them a hundredfold (SmolLM2: 1e-6 in its layers, 1.6e-4 whole). Where the weights are
+    # the same and the layers were equal, the whole run is only there for what needs real values, such as an overflow.
+    AFTER_LAYERS = 2
+
+
+# The largest difference in an output, over its largest value.
 _TOLERANCES = {
-    "float32": (5e-5, 2e-4),
-    "float16": (5e-3, 2e-2),
-    "bfloat16": (4e-2, 1e-1),
+    "float32": (5e-5, 2e-4, 5e-3),
+    "float16": (5e-3, 2e-2, 2e-2),
+    "bfloat16": (4e-2, 1e-1, 1e-1),
     # An activation that is rounded to 8 bits turns the smallest difference into a whole step.
-    "int8": (2e-2, 2e-1),
+    "int8": (2e-2, 2e-1, 5e-1),
 }
 _QUANTISERS = {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
 _INT8_ACCURACY_LEVEL = 4
@@ -39,8 +52,8 @@ def precisions(model: ir.Model) -> set[str]:
     return found
 
 
-def default_tolerance(found: set[str], *, whole: bool) -> float:
-    return max(_TOLERANCES[precision][whole] for precision in found)
+def default_tolerance(found: set[str], limit: Limit) -> float:
+    return max(_TOLERANCES[precision][limit] for precision in found)
 
 
 @dataclass(frozen=True)

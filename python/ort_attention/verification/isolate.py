@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from ort_attention.files.tensors import leading_bytes
+from ort_attention.files.tensors import same_content
 from ort_attention.graphs import Editor, attribute, constant_of, our_nodes, tidy
 
 _NOISE_ROWS = 61
@@ -62,7 +62,7 @@ def _projections(model: ir.Model) -> dict[str, _Projection]:
 def _same(first: _Projection, second: _Projection | None) -> bool:
     if second is None or (first.width, first.dtype) != (second.width, second.dtype):
         return False
-    return first.weight is second.weight or leading_bytes(first.weight) == leading_bytes(second.weight)
+    return same_content(first.weight, second.weight, start_only=True)
 
 
 def _projection(node: ir.Node) -> _Projection | None:
