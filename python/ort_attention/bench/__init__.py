@@ -79,7 +79,7 @@ def _run_model(args: argparse.Namespace, thread_counts: list[int], host: dict[st
 
     comparisons: list[Comparison] = []
     with terminal.progress() as progress:
-        progress("fusing")
+        progress("fusing and verifying")
         bench = ModelBench(args.model)
         for threads in thread_counts:
             lengths = sorted(set(args.lengths or _DEFAULT_LENGTHS))

@@ -19,7 +19,7 @@ from ort_attention.fusing import fuse
 from ort_attention.generation import Generator
 from ort_attention.generation.prepare import check_decoder
 from ort_attention.signature import Axis, Role, Signature
-from ort_attention.verification.compare import Arrays, default_tolerance, largest_difference, precisions
+from ort_attention.verification.compare import Arrays, Limit, default_tolerance, largest_difference, precisions
 from ort_attention.verification.feeds import FeedMaker, Step, table_rows
 
 _DECODE_STEPS = 16
@@ -48,12 +48,12 @@ class Comparison:
 class ModelBench:
     def __init__(self, path: Path) -> None:
         self._original = as_model(path)
-        fused = fuse(self._original, verify=False)  # each length is checked before it is timed
+        fused = fuse(self._original)
         if not fused.report.changed:
             reason = "is already fused; give the original" if fused.report.already_fused else "has nothing to fuse"
             raise InputError(f"'{path}' {reason}")
         self._fused, self.report = fused.model, fused.report
-        self._tolerance = default_tolerance(precisions(self._original), whole=True)
+        self._tolerance = default_tolerance(precisions(self._original), Limit.AFTER_LAYERS)
         self.skipped: dict[int, str] = {}  # why the original does not run at a length
 
     def compare(

@@ -1,0 +1,51 @@
+"""What only the CPU backend does, and the case table does not reach."""
+
+import numpy as np
+import pytest
+
+from ort_attention.bench import graphs
+from ort_attention.bench.shapes import Shape
+from ort_attention.bench.workloads import Workload
+from ort_attention.library import DOMAIN
+from tests.ops.backends import CPU_TARGETS, on
+from tests.ops.call import ROTARY, Call
+
+FLOAT32_TARGETS = [target for target in CPU_TARGETS if target.dtype == np.float32]
+
+
+@pytest.mark.parametrize("text", ["t9000 h8/1 d64", "s40 t5000 h2/1 d32", "b3 t3000 h4/2 d64 page16", "s700 h6/2 d32"])
+def test_the_pool_does_not_change_a_bit(text):
+    workload, outputs = Workload(Shape.parse(text)), set()
+    for threads in (1, 2, 5):
+        chain = graphs.fused(workload, 1, DOMAIN)
+        chain.start(threads)
+        chain.run()
+        workload.check(chain.outputs[0], f"{threads} threads")
+        outputs.add(chain.outputs[0].tobytes())
+    assert len(outputs) == 1
+
+
+@on(FLOAT32_TARGETS)
+def test_a_rotary_output_too_large_for_the_cache(target):
+    """It is staged and written past the cache, the unrotated channels too."""
+    random = np.random.default_rng(0)
+    cos, sin = random.random((2, 1030, 20), np.float32)
+    inputs = {"input": random.random((1, 1030, 32 * 128), np.float32), "position_ids": np.array([0])}
+    attributes = {"num_heads": 32, "rotary_embedding_dim": 40}
+    target.check(Call(ROTARY, inputs | {"cos_cache": cos, "sin_cache": sin}, attributes))
+
+
+@on(FLOAT32_TARGETS)
+def test_angles_on_both_sides_of_the_vector_range(target):
+    """Each token has a power of two to itself, so that some take the vector path and the rest the C library's."""
+    random = np.random.default_rng(0)
+    angles = (random.uniform(-1, 1, (32, 48)) * 2.0 ** np.arange(32)[:, None]).astype(np.float32)
+    target.check(Call(ROTARY, {"input": random.random((1, 32, 96), np.float32), "angles": angles}))
+
+
+@on(FLOAT32_TARGETS)
+@pytest.mark.parametrize("interleaved", [0, 1])
+def test_a_rotation_wider_than_any_attention_head(target, interleaved):
+    random = np.random.default_rng(0)
+    inputs = {"input": random.random((1, 3, 2 * 1300), np.float32), "angles": random.random((3, 613), np.float32)}
+    target.check(Call(ROTARY, inputs, {"num_heads": 2, "rotary_embedding_dim": 1226, "interleaved": interleaved}))
