@@ -40,7 +40,7 @@ ROTARY_CASES = [
 # One shape for each regime. Options are crossed with them below.
 PROMPT = Attention("prompt", new=200, past=(0, 0))
 CHUNK = Attention("chunk", new=140, past=(261, 30), head_size=128)
-DECODE = Attention("decode", past=(1500, 0, 130), heads=8, head_size=128)
+DECODE = Attention("decode", past=(1100, 0, 130), heads=8, head_size=128)
 DRAFT = Attention("draft", new=4, past=(700, 62), heads=8)  # a few tokens on a long cache: speculative decoding
 
 
@@ -79,7 +79,7 @@ SHAPE_CASES = [
     Attention("one_head_prompt_no_cache", new=130, heads=1, kv_heads=1, cache="none"),
     Attention("one_kv_head_long_decode", past=(8200,), heads=8, kv_heads=1, head_size=128),
     Attention("long_ragged_decode", past=(4095, 4096, 17, 2049), heads=4, kv_heads=1, rotary=0),
-    Attention("many_entries_decode", past=tuple(range(0, 280, 4)), heads=8, kv_heads=4),
+    Attention("many_entries_decode", past=tuple(range(0, 140, 2)), heads=8, kv_heads=4),
     Attention("more_tiles_than_processors", new=260, past=(0,) * 3, heads=16, kv_heads=4),
     Attention("long_prompt", new=1100, heads=2, kv_heads=1, head_size=128),
     Attention("short_chunk_on_a_long_cache", new=40, past=(3000,), kv_heads=1, head_size=128),

@@ -389,6 +389,16 @@ def _poison_unseen(call):
             cache[~needed] = np.nan
 
 
+def emptied(call, batch, tokens):
+    """The call with no entries or no new tokens. It must have 2 entries of 3 tokens, and no other such length."""
+    if call.op == PAGED:
+        inputs = {name: call.inputs[name][:0] for name in ("query", "key", "value")}
+        inputs |= {name: call.inputs[name][:batch] for name in ("past_seqlens", "block_table")}
+        return call.with_inputs(**inputs, cumulative_sequence_length=np.zeros(batch + 1, np.int32))
+    sizes = {2: batch, 3: tokens}
+    return call.with_inputs(**{k: np.resize(x, [sizes.get(n, n) for n in x.shape]) for k, x in call.inputs.items()})
+
+
 @functools.lru_cache(maxsize=2)
 def prepared(case, dtype):
     """A case's call and its expected outputs, shared by the consecutive tests that run it on each backend."""

@@ -12,7 +12,7 @@ from tests.ops import codes, memory, reference
 from tests.ops.backends import EACH_BACKEND, EACH_DEVICE, TARGETS, Run, on
 from tests.ops.call import GQA, PAGED, SPARSE, Call
 from tests.ops.cases import CHUNK, DECODE, PROMPT
-from tests.ops.inputs import Attention, Draw, Rotary, prepared
+from tests.ops.inputs import Attention, Draw, Rotary, emptied, prepared
 from tests.ops.tolerance import FP16, assert_matches
 
 FAULTS = [
@@ -40,16 +40,6 @@ FAULTS = [
 @pytest.mark.parametrize("case", FAULTS, ids=lambda case: case.name)
 def test_call_that_others_get_wrong(case, target):
     target.check(*prepared(case, target.dtype))
-
-
-def emptied(call, batch, tokens):
-    """The call with no entries or no new tokens. Its cases have 2 entries of 3 tokens, and no other such length."""
-    if call.op == PAGED:
-        inputs = {name: call.inputs[name][:0] for name in ("query", "key", "value")}
-        inputs |= {name: call.inputs[name][:batch] for name in ("past_seqlens", "block_table")}
-        return call.with_inputs(**inputs, cumulative_sequence_length=np.zeros(batch + 1, np.int32))
-    sizes = {2: batch, 3: tokens}
-    return call.with_inputs(**{k: np.resize(x, [sizes.get(n, n) for n in x.shape]) for k, x in call.inputs.items()})
 
 
 @on(EACH_DEVICE)

@@ -76,6 +76,8 @@ def test_equal_wherever_it_accepts_the_call(family, target):
     if family == "paged" and not target.on_gpu:
         pytest.skip("ONNX Runtime has no PagedAttention on the CPU")
     compared, differences = 0, []
+    # Some of ONNX Runtime's GPU paths keep scores in the data type, which costs it a few roundings more than us.
+    theirs = target.precision._replace(products=target.precision.products * (4 if target.on_gpu else 1))
     cases = [(name, plain(case)) for name, case in (CASES | MIXES).items() if name.startswith(family)]
     cases = [(name, case) for name, case in cases if is_comparable(case, target.on_gpu)]
     # A device's second type shares its code with the first, so a sample of a large family is enough there.
@@ -91,7 +93,7 @@ def test_equal_wherever_it_accepts_the_call(family, target):
         # Both lie within the tolerance of one float64 answer. Quantised codes may differ at a near-tie.
         target.check(call, expected, name)
         try:
-            assert_matches(call, run.results(), specified_part(call, expected), target.precision, name)
+            assert_matches(call, run.results(), specified_part(call, expected), theirs, name)
         except pytest.fail.Exception as difference:
             differences.append(str(difference))
         compared += 1

@@ -15,7 +15,7 @@ from ort_attention.unfuse import unfuse_model
 from tests.ops.backends import CPU
 from tests.ops.call import DOMAIN, PAGED, make_model
 from tests.ops.cases import CASES
-from tests.ops.inputs import Attention, prepared
+from tests.ops.inputs import Attention, emptied, prepared
 from tests.ops.mixes import MIXES
 from tests.ops.tolerance import BF16, FP16, FP32, assert_matches
 
@@ -79,6 +79,12 @@ def test_result_is_valid_onnx_for_another_runtime(options):
     with np.errstate(invalid="ignore"):
         results = dict(zip(call.outputs, ReferenceEvaluator(model).run(None, call.inputs), strict=True))
     assert_matches(call, results, expected, FP32)
+
+
+@pytest.mark.parametrize(("batch", "tokens"), [(0, 3), (2, 0)])
+def test_empty_input_gives_empty_output(batch, tokens):
+    call = emptied(replace(STEP, kv_heads=1, cache="separate", poison=False).call(FP32.dtype), batch, tokens)
+    assert CPU.check(call, session=standard_session(unfused(call.model())))["output"].size == 0
 
 
 @pytest.mark.parametrize(("quantised", "opset", "needed"), [(None, 11, 14), ("fp8", 17, 19)])
