@@ -28,6 +28,9 @@ int CacheAlignment(const CacheView& view, DataType type, int channels) {
 Job Describe(const AttentionProblem& p) {
   Job job = {};
   job.problem = p;
+  job.by_group = Divisor(p.group());
+  job.by_block_size = Divisor(p.mask.blocks.block_size);
+  for (int i = 0; i < 6; ++i) job.tune[i] = g_tune[i];
   const bool whole_heads = p.head_size % 8 == 0 && p.value_head_size % 8 == 0;
   job.query_alignment = ViewAlignment(p.query, p.type, p.head_size);
   job.cache_alignment = Min(CacheAlignment(p.cache.key, p.cache.type, p.head_size),
@@ -64,8 +67,7 @@ int CountSplits(const Job& job, const AttentionKernel& kernel, const Device& dev
   const AttentionProblem& p = job.problem;
   const int64_t slots = int64_t{device.multiprocessors} * kernel.resident;
   if (p.qk || tiles >= 4 * slots) return 1;
-  if (const char* forced = std::getenv("OA_TUNE_SPLITS"))
-    return Max<int64_t>(1, Min<int64_t>(job.Spans(), std::atof(forced) * device.multiprocessors / tiles));
+  if (g_tune[0]) return Max<int64_t>(1, Min<int64_t>(job.Spans(), g_tune[0] / tiles));
   const int spans = p.mask.window < 0 ? job.Spans() : Min(job.Spans(), (p.mask.window + p.query_length) / kSpan + 2);
   const int overhead = 2 + kernel.rows / 16;
   int best = 1;
@@ -105,6 +107,13 @@ Tiling Cut(const Job& job, const AttentionKernel& kernel, const Device& device) 
   // The compact count is a bound that can be twice the truth.
   const int64_t busy_tiles = tiling.compact ? Max<int64_t>(tiling.tiles - p.batch, p.batch) * tiling.columns : tiles;
   tiling.splits = CountSplits(job, kernel, device, busy_tiles);
+
+  tiling.by_pack = Divisor(tiling.pack);
+  tiling.by_packs = Divisor(p.heads / tiling.pack);
+  tiling.by_splits = Divisor(tiling.splits);
+  tiling.by_section = Divisor(tiling.section);
+  tiling.by_last_section = Divisor((tiling.columns - 1) % tiling.section + 1);
+  tiling.by_section_tiles = Divisor(int64_t{tiling.section} * tiling.tiles);
   return tiling;
 }
 
@@ -131,6 +140,8 @@ void AllocateScratch(Job& job, const AttentionKernel& kernel, Scratch& scratch) 
 
 Options ReadOptions() {
   Options options;
+  for (int i = 0; i < 6; ++i) g_tune[i] = std::atoi(Variable(Join("T", i).c_str()).c_str());
+
   const std::string family = Variable("ORT_ATTENTION_GPU_KERNELS"), tf32 = Variable("ORT_ATTENTION_TF32");
   if (family == "portable") {
     options.newest = KernelFamily::kPortable;

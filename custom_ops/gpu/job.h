@@ -3,6 +3,7 @@
 
 #include "core/sequence.h"
 #include "gpu/device.h"
+#include "gpu/divisor.h"
 
 namespace oa::gpu {
 
@@ -22,6 +23,8 @@ struct Tiling {
   int splits;    // split i takes the spans whose index is i modulo `splits`
   bool compact;  // a ragged batch whose entries share one column per pack, each with just the tiles that it needs
 
+  Divisor by_pack, by_packs, by_splits, by_section, by_last_section, by_section_tiles;
+
   OA_SHARED int64_t Items() const { return int64_t{tiles} * columns * splits; }
 };
 
@@ -40,6 +43,8 @@ struct Job {
   AttentionProblem problem;
   Tiling tiling;
   Partials partials;
+  Divisor by_group, by_block_size;
+  int tune[6];
 
   uint64_t* key_bits;  // key_mask with a word for each span, [batch, spans]; null: read key_mask itself
   int* next_item;      // the counter of a persistent kernel, which starts at 0
@@ -70,6 +75,7 @@ struct AttentionKernel {
   bool can_append = false;
 };
 
+inline int g_tune[6];
 // `rows` is how many rows an entry has, on average.
 AttentionKernel ChoosePortableKernel(const Job& job);
 AttentionKernel ChooseSm80Kernel(const Job& job, const Device& device, int64_t rows);

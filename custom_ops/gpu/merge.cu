@@ -22,6 +22,7 @@ __global__ void __launch_bounds__(kThreads) MergeKernel(const OA_GRID_CONSTANT A
   const unsigned thread = blockIdx.x * kThreads + threadIdx.x;
   const int lane = thread % lanes, channel = thread / lanes % groups * kChannels, row = thread / lanes / groups;
   const bool exists = row < job.Tokens(p.query_length) * p.heads && channel < p.value_head_size;
+  const int head = row % p.heads;
   AwaitPreviousKernel();
 
   float max = -INFINITY, sum = 0, values[kChannels] = {};
@@ -54,11 +55,17 @@ __global__ void __launch_bounds__(kThreads) MergeKernel(const OA_GRID_CONSTANT A
   }
 
   const float row_max = MaxOverLanes(max, lanes), weight = expf(max - FiniteMax(row_max));
-  sum = SumOverLanes(sum * weight, lanes);
+  sum *= weight;
 #pragma unroll
-  for (float& value : values) value = SumOverLanes(value * weight, lanes);
+  for (float& value : values) value *= weight;
+#pragma unroll 1
+  for (int distance = lanes / 2; distance; distance /= 2) {
+    sum += ShuffleXor(sum, distance);
+#pragma unroll
+    for (float& value : values) value += ShuffleXor(value, distance);
+  }
   if (!exists || lane != 0) return;
-  const float factor = Normaliser<T>(p, row % p.heads, {row_max, sum});
+  const float factor = Normaliser<T>(p, head, {row_max, sum});
   T* output = static_cast<T*>(p.output.data) + int64_t{row} * p.value_head_size;
 #pragma unroll
   for (int i = 0; i < kChannels; ++i) {

@@ -7,6 +7,9 @@
 #include "core/types.h"
 #include "gpu/platform.h"
 
+// Moves a path out of the way of the usual one, whose code is fetched cold in every short kernel.
+#define OA_RARELY(condition) __builtin_expect(!!(condition), 0)
+
 namespace oa::gpu {
 
 struct Half {
@@ -101,7 +104,7 @@ struct Chunk {
 template <class T>
 OA_DEVICE Chunk LoadChunk(const T* from, int count, bool whole) {
   Chunk chunk = {};
-  if (!whole) {
+  if (OA_RARELY(!whole)) {
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) chunk.values[i] = i < count ? ToFloat(from[i]) : 0;
   } else if (count > 0) {
@@ -114,7 +117,7 @@ OA_DEVICE Chunk LoadChunk(const T* from, int count, bool whole) {
 
 template <class T>
 OA_DEVICE void StoreChunk(T* to, int count, bool whole, const Chunk& chunk) {
-  if (whole) return ToVector<T>(chunk.values).Store(to);
+  if (!OA_RARELY(!whole)) return ToVector<T>(chunk.values).Store(to);
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) {
     if (i < count) to[i] = FromFloat<T>(chunk.values[i]);

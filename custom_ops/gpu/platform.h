@@ -25,13 +25,16 @@ OA_DEVICE char* SharedMemory() {
 }
 
 // From Hopper on, a kernel is launched while the one before it still runs. Every kernel calls this before it touches
-// global memory: it waits for that kernel's results, then lets the next one be launched.
+// global memory: it lets the next one be launched, then waits for that kernel's results.
 OA_DEVICE void AwaitPreviousKernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// A hint, which may be given before AwaitPreviousKernel.
+OA_DEVICE void PrefetchToL2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 OA_DEVICE float HalfBitsToFloat(uint16_t bits) {
   float value;

@@ -7,11 +7,15 @@ namespace oa::gpu {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kResident = 4;
+constexpr int kMaxRowsPerGroup = 4;  // asked for together, then worked on in turn
 
 struct Arguments {
   Job job;
   int lanes_log2;
+  int rows_per_group;
   unsigned append_blocks;
+  Divisor by_kv_heads, by_key_length;
 };
 
 // No tile computes a token of a ragged batch that belongs to no valid entry.
@@ -26,21 +30,33 @@ OA_DEVICE void PoisonToken(const Job& job, int token, int kv_head, RowLanes lane
   }
 }
 
+template <class T>
+OA_DEVICE void PrefetchRow(const Arguments& arguments, int row, RowLanes lanes) {
+  const AttentionProblem& p = arguments.job.problem;
+  const int flat_token = row / arguments.by_kv_heads, head = row % arguments.by_kv_heads,
+            channel = lanes.index * kChunk;
+  if (flat_token >= arguments.job.Tokens(p.key_length)) return;
+  // Entries follow each other without a gap, so the tokens can be counted through.
+  if (channel < p.head_size)
+    PrefetchToL2(static_cast<const T*>(p.key.data) + p.key.Offset(0, flat_token, head) + channel);
+  if (channel < p.value_head_size) {
+    PrefetchToL2(static_cast<const T*>(p.value.data) + p.value.Offset(0, flat_token, head) + channel);
+  }
+}
+
 template <class T, bool kQuantised>
-OA_DEVICE void Append(const Arguments& arguments) {
+OA_DEVICE void AppendRow(const Arguments& arguments, int row, RowLanes lanes) {
   const Job& job = arguments.job;
   const AttentionProblem& p = job.problem;
-  const RowLanes lanes = {1 << arguments.lanes_log2, static_cast<int>(threadIdx.x) & ((1 << arguments.lanes_log2) - 1)};
-  const unsigned row = (uint64_t{blockIdx.x} * kThreads + threadIdx.x) >> arguments.lanes_log2;
-  const unsigned flat_token = row / p.kv_heads, head = row % p.kv_heads;
+  const int flat_token = row / arguments.by_kv_heads, head = row % arguments.by_kv_heads;
   const bool exists = flat_token < job.Tokens(p.key_length);
   const int entry = job.Ragged()
                         ? FindEntry(p.batch, flat_token, [&](int entry) { return p.lengths.first_tokens[entry]; })
-                        : Min<int>(flat_token / p.key_length, p.batch - 1);
+                        : Min(flat_token / arguments.by_key_length, p.batch - 1);
   const Sequence s = ResolveSequence(p, entry);
   const int token = flat_token - (job.Ragged() ? s.first_token : entry * p.key_length);
   const bool active = exists && token >= 0 && token < s.new_keys;
-  if (job.Ragged() && exists && !active) PoisonToken<T>(job, flat_token, head, lanes);
+  if (OA_RARELY(job.Ragged() && exists && !active)) PoisonToken<T>(job, flat_token, head, lanes);
   AppendToken<T, kQuantised>(job, s, entry, token, head, active, lanes);
 }
 
@@ -54,12 +70,20 @@ OA_DEVICE void PackKeyMask(const Job& job, unsigned block) {
 }
 
 template <class T, bool kQuantised>
-__global__ void __launch_bounds__(kThreads) PrepareKernel(const OA_GRID_CONSTANT Arguments arguments) {
-  AwaitPreviousKernel();
+__global__ void __launch_bounds__(kThreads, kResident) PrepareKernel(const OA_GRID_CONSTANT Arguments arguments) {
   const Job& job = arguments.job;
+  const bool appends = blockIdx.x < arguments.append_blocks;
+  const RowLanes lanes = {1 << arguments.lanes_log2, static_cast<int>(threadIdx.x) & ((1 << arguments.lanes_log2) - 1)};
+  const int groups = kThreads >> arguments.lanes_log2, rows = groups * arguments.rows_per_group;
+  const int first_row = blockIdx.x * rows + (threadIdx.x >> arguments.lanes_log2);
+#pragma unroll 1
+  for (int i = 0; appends && i < rows; i += groups) PrefetchRow<T>(arguments, first_row + i, lanes);
+  AwaitPreviousKernel();
+
   if (job.next_item && blockIdx.x == 0 && threadIdx.x == 0) *job.next_item = 0;
-  if (blockIdx.x < arguments.append_blocks) {
-    Append<T, kQuantised>(arguments);
+  if (appends) {
+#pragma unroll 1
+    for (int i = 0; i < rows; i += groups) AppendRow<T, kQuantised>(arguments, first_row + i, lanes);
   } else if (job.key_bits) {
     PackKeyMask(job, blockIdx.x - arguments.append_blocks);
   }
@@ -71,10 +95,17 @@ void Prepare(const Job& job, const Queue& queue) {
   const AttentionProblem& p = job.problem;
   const int lanes = LanesPerRow(Max(p.head_size, p.value_head_size));
   const int64_t rows = p.cache.append && !job.appends ? job.Tokens(p.key_length) * p.kv_heads : 0;
-  const int64_t append_blocks = CeilDiv<int64_t>(rows * lanes, kThreads);
+  const int64_t waves = CeilDiv<int64_t>(rows * lanes, kThreads * kResident * queue.device.multiprocessors);
+  const int rows_per_group = static_cast<int>(Min<int64_t>(Max<int64_t>(waves, 1), kMaxRowsPerGroup));
+  const int64_t append_blocks = CeilDiv<int64_t>(rows * lanes, kThreads * rows_per_group);
   const int64_t mask_blocks = job.key_bits ? CeilDiv<int64_t>(int64_t{p.batch} * job.Spans(), kThreads / kSpan) : 0;
   const Grid grid = {Max<int64_t>(append_blocks + mask_blocks, job.next_item != nullptr), kThreads};
-  const Arguments arguments = {job, __builtin_ctz(lanes), static_cast<unsigned>(append_blocks)};
+  const Arguments arguments = {job,
+                               __builtin_ctz(lanes),
+                               rows_per_group,
+                               static_cast<unsigned>(append_blocks),
+                               Divisor(p.kv_heads),
+                               Divisor(p.key_length)};
   WithDataType(p.type, [&](auto zero) {
     using T = decltype(zero);
     Launch(p.cache.type == p.type ? PrepareKernel<T, false> : PrepareKernel<T, true>, queue, grid, arguments);

@@ -36,9 +36,8 @@ struct QueryTile {
   int last_query;  // the last real one; below `first_query` if there is none
 
   OA_DEVICE TileRow Row(const Job& job, int row) const {
-    const unsigned index = first_row + row, pack = job.tiling.pack;
-    const int query = index / pack;
-    return {query, first_head + static_cast<int>(index % pack), row < rows, row < rows && query <= last_query};
+    const int index = first_row + row, query = index / job.tiling.by_pack;
+    return {query, first_head + index % job.tiling.by_pack, row < rows, row < rows && query <= last_query};
   }
 
   OA_DEVICE int Token(const TileRow& row) const { return sequence.first_token + row.query; }
@@ -59,38 +58,54 @@ struct QueryTile {
   }
 };
 
+// What the number of a work item says by itself, before any memory is read.
+struct ItemPlace {
+  int entry;
+  int first_head;
+  int index;  // of the tile in its column
+  int split;
+};
+
 // Within a section the last tiles come first: under a causal mask they take longest.
-OA_DEVICE QueryTile FindTile(const Job& job, unsigned item) {
+OA_DEVICE ItemPlace PlaceItem(const Tiling& tiling, int item) {
+  const int tile = item / tiling.by_splits, in_section = tile % tiling.by_section_tiles;
+  const int first_column = tile / tiling.by_section_tiles * tiling.section;
+  const Divisor by_width = first_column + tiling.section < tiling.columns ? tiling.by_section : tiling.by_last_section;
+  const int column = first_column + in_section % by_width;
+  return {column / tiling.by_packs, column % tiling.by_packs * tiling.pack, tiling.tiles - 1 - in_section / by_width,
+          item % tiling.by_splits};
+}
+
+OA_DEVICE QueryTile FindTile(const Job& job, ItemPlace place) {
   const AttentionProblem& p = job.problem;
   const Tiling& tiling = job.tiling;
-  QueryTile tile;
-  tile.split = item % tiling.splits;
-  item /= tiling.splits;
-  const unsigned per_section = tiling.section * tiling.tiles, packs = p.heads / tiling.pack;
-  const unsigned first_column = item / per_section * tiling.section, in_section = item % per_section;
-  const unsigned width = Min<unsigned>(tiling.section, tiling.columns - first_column);
-  const unsigned column = first_column + in_section % width;
-  int index = tiling.tiles - 1 - in_section / width;
-
-  tile.entry = column / packs;
-  if (tiling.compact) {
+  if (OA_RARELY(tiling.compact)) {
     const auto first_tile = [&](int entry) {
       const unsigned token = Min(Max(p.lengths.first_tokens[entry], 0), p.lengths.tokens);
       return static_cast<int>(token * tiling.pack / tiling.rows) + entry;
     };
-    tile.entry = FindEntry(p.batch, index, first_tile);
-    index -= first_tile(tile.entry);
+    place.entry = FindEntry(p.batch, place.index, first_tile);
+    place.index -= first_tile(place.entry);
   }
-  tile.first_head = column % packs * tiling.pack;
-  tile.kv_head = tile.first_head / p.group();
+  QueryTile tile;
+  tile.entry = place.entry;
+  tile.first_head = place.first_head;
+  tile.kv_head = place.first_head / job.by_group;
+  tile.split = place.split;
   tile.sequence = ResolveSequence(p, tile.entry);
 
   const int queries = job.Ragged() ? tile.sequence.queries : p.query_length;
-  tile.first_row = Max(index, 0) * tiling.rows;
-  tile.rows = index < 0 ? 0 : Min(tiling.rows, queries * tiling.pack - tile.first_row);
-  tile.first_query = tile.first_row / tiling.pack;
-  tile.last_query = Min((tile.first_row + tile.rows - 1) / tiling.pack, tile.sequence.queries - 1);
+  tile.first_row = Max(place.index, 0) * tiling.rows;
+  tile.rows = place.index < 0 ? 0 : Min(tiling.rows, queries * tiling.pack - tile.first_row);
+  tile.first_query = tile.first_row / tiling.by_pack;
+  tile.last_query = Min(Max(tile.first_row + tile.rows - 1, 0) / tiling.by_pack, tile.sequence.queries - 1);
   return tile;
+}
+
+OA_DEVICE QueryTile FindTile(const Job& job, int item) { return FindTile(job, PlaceItem(job.tiling, item)); }
+
+OA_DEVICE Partials::Softmax FinalSoftmax(const TileRow& row, float max, float sum, bool faulty) {
+  return {row.real ? max : -INFINITY, faulty ? NAN : row.real ? sum : 0};
 }
 
 // What to multiply a row's weighted sum of values by. A sum of NaN, which marks a fault, gives NaN.
@@ -101,7 +116,7 @@ OA_DEVICE float Normaliser(const AttentionProblem& p, int head, Partials::Softma
   if (p.sinks || p.zero_sink) {
     sink_weight = expf((p.sinks ? ToFloat(static_cast<const T*>(p.sinks)[head]) : 0) - softmax.max);
   }
-  return 1 / (softmax.sum + sink_weight);
+  return __fdividef(1, softmax.sum + sink_weight);
 }
 
 // The maximum to subtract from scores: while a row has seen only -inf, subtracting that would give NaN.

@@ -5,20 +5,25 @@
 #include "core/rotation.h"
 #include "gpu/backend.h"
 #include "gpu/device.h"
+#include "gpu/divisor.h"
 #include "gpu/numbers.h"
 
 namespace oa::gpu {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kUnitsPerThread = 2;
+#ifndef OA_RT
+#define OA_RT 256
+#define OA_RU 2
+#endif
+constexpr int kThreads = OA_RT;
+constexpr int kUnitsPerThread = OA_RU;
 constexpr int kMaxTablePairs = 2048;  // in a block's shared memory; a wider head is cut into slices
 
 struct Arguments {
   RotaryProblem problem;
   int units;  // of a head, in one slice
-  int slices;
   int tokens_per_block;
+  Divisor by_units, by_pairs, by_heads, by_slices, by_blocks_per_entry;
 };
 
 template <class T, int kWidth>
@@ -33,9 +38,9 @@ template <class T, int kWidth>
 OA_DEVICE Unit<T, kWidth> LoadUnit(const Arguments& arguments, int64_t entry, int first_token, int tokens,
                                    int first_unit, unsigned index) {
   const RotaryProblem& p = arguments.problem;
-  const unsigned heads = p.operands[0].heads + p.operands[1].heads, row = index / arguments.units;
-  const int in_slice = index % arguments.units, token = row / heads, pair = (first_unit + in_slice) * kWidth;
-  int head = row % heads;
+  const int row = index / arguments.by_units, in_slice = index % arguments.by_units;
+  const int token = row / arguments.by_heads, pair = (first_unit + in_slice) * kWidth;
+  int head = row % arguments.by_heads;
   const bool second_operand = head >= p.operands[0].heads;
   if (second_operand) head -= p.operands[0].heads;
   const RotaryProblem::Operand& operand = p.operands[second_operand];
@@ -83,12 +88,15 @@ OA_DEVICE void StoreUnit(Unit<T, kWidth> unit, bool interleaved, const float* co
 
 // A token whose position is outside the table gets NaN.
 template <class T>
-OA_DEVICE void FillTables(const Rotation& rotation, int entry, int first_token, int tokens, int first_pair, int pairs,
+OA_DEVICE void FillTables(const Arguments& arguments, int entry, int first_token, int tokens, int first_pair, int pairs,
                           float* cos, float* sin) {
-  for (unsigned i = threadIdx.x; i < tokens * pairs; i += kThreads) {
-    const int pair = first_pair + i % pairs;
+  const Rotation& rotation = arguments.problem.rotation;
+#pragma unroll 1
+  for (int i = threadIdx.x; i < tokens * pairs; i += kThreads) {
+    const int pair = first_pair + i % arguments.by_pairs;
     if (2 * pair >= rotation.width) continue;
-    const int64_t row = rotation.Row(entry, first_token + i / pairs, 0), at = row * rotation.row_stride + pair;
+    const int64_t row = rotation.Row(entry, first_token + i / arguments.by_pairs, 0),
+                  at = row * rotation.row_stride + pair;
     float c = NAN, s = NAN;
     if (rotation.angles) {
       sincosf(rotation.angles[at], &s, &c);
@@ -104,11 +112,10 @@ OA_DEVICE void FillTables(const Rotation& rotation, int entry, int first_token, 
 template <class T, int kWidth>
 __global__ void __launch_bounds__(kThreads) RotaryKernel(const OA_GRID_CONSTANT Arguments arguments) {
   const RotaryProblem& p = arguments.problem;
-  const unsigned blocks_per_entry = CeilDiv(p.tokens, arguments.tokens_per_block),
-                 block = blockIdx.x / arguments.slices;
-  const int entry = block / blocks_per_entry, first_token = block % blocks_per_entry * arguments.tokens_per_block;
+  const int block = blockIdx.x / arguments.by_slices, entry = block / arguments.by_blocks_per_entry;
+  const int first_token = block % arguments.by_blocks_per_entry * arguments.tokens_per_block;
   const int tokens = Min(arguments.tokens_per_block, p.tokens - first_token);
-  const int first_unit = blockIdx.x % arguments.slices * arguments.units, pairs = arguments.units * kWidth;
+  const int first_unit = blockIdx.x % arguments.by_slices * arguments.units, pairs = arguments.units * kWidth;
   const unsigned count = tokens * (p.operands[0].heads + p.operands[1].heads) * arguments.units;
   float* cos = reinterpret_cast<float*>(SharedMemory());
   float* sin = cos + arguments.tokens_per_block * pairs;
@@ -122,7 +129,7 @@ __global__ void __launch_bounds__(kThreads) RotaryKernel(const OA_GRID_CONSTANT 
           LoadUnit<T, kWidth>(arguments, entry, first_token, tokens, first_unit, base + j * kThreads + threadIdx.x);
     }
     if (base == 0) {
-      FillTables<T>(p.rotation, entry, first_token, tokens, first_unit * kWidth, pairs, cos, sin);
+      FillTables<T>(arguments, entry, first_token, tokens, first_unit * kWidth, pairs, cos, sin);
       __syncthreads();
     }
 #pragma unroll
@@ -136,8 +143,16 @@ void LaunchRotary(const RotaryProblem& p, const Queue& queue) {
   const int64_t token_units = (int64_t{p.operands[0].heads} + p.operands[1].heads) * units;
   const int filling = static_cast<int>(Max<int64_t>(kThreads * kUnitsPerThread / token_units, 1));
   const int tokens = Min(Min(filling, kMaxTablePairs / (units * kWidth)), p.tokens);
-  const Arguments arguments = {p, units, CeilDiv(head_units, units), tokens};
-  const int64_t blocks = int64_t{p.batch} * CeilDiv(p.tokens, tokens) * arguments.slices;
+  const int slices = CeilDiv(head_units, units), blocks_per_entry = CeilDiv(p.tokens, tokens);
+  const Arguments arguments = {p,
+                               units,
+                               tokens,
+                               Divisor(units),
+                               Divisor(units * kWidth),
+                               Divisor(token_units / units),
+                               Divisor(slices),
+                               Divisor(blocks_per_entry)};
+  const int64_t blocks = int64_t{p.batch} * blocks_per_entry * slices;
   Launch(RotaryKernel<T, kWidth>, queue, {blocks, kThreads, 2 * sizeof(float) * tokens * units * kWidth}, arguments);
 }
 

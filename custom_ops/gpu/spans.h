@@ -27,14 +27,19 @@ struct SpanRun {
   OA_DEVICE SpanRun NextRound() const { return {first + kRoundSpans * stride, stride, count - kRoundSpans}; }
 };
 
+// The first of a split's spans that ends after `key`.
+OA_DEVICE int FirstSpanFrom(const Tiling& tiling, int split, int key) {
+  return (key / kSpan + tiling.splits - 1 - split) / tiling.by_splits * tiling.splits + split;
+}
+
 OA_DEVICE SpanRun SpansOf(const Job& job, const QueryTile& tile) {
   const Mask& mask = job.problem.mask;
   const int splits = job.tiling.splits;
   const int begin = VisibleKeys(mask, tile.sequence, tile.first_query).begin;
   const int end = VisibleKeys(mask, tile.sequence, tile.last_query).end;
   if (tile.last_query < tile.first_query || end <= begin || mask.window == 0) return {0, splits, 0};
-  const int first = begin / kSpan + (tile.split + splits - begin / kSpan % splits) % splits;
-  return {first, splits, CeilDiv(Max(CeilDiv(end, kSpan) - first, 0), splits)};
+  const int first = FirstSpanFrom(job.tiling, tile.split, begin);
+  return {first, splits, Max(CeilDiv(end, kSpan) - first + splits - 1, 0) / job.tiling.by_splits};
 }
 
 // In shared memory.
@@ -57,10 +62,21 @@ struct SpanTable {
     if (cache.paging.table) return {pages[span][run], position & (cache.rows - 1)};
     return {tile.entry, position - tile.sequence.origin};
   }
+
+  // A bit for each of the first `count` spans that has a live key. The whole wave must ask.
+  OA_DEVICE uint64_t LiveSpans(int count) const {
+    uint64_t spans = 0;
+#pragma unroll
+    for (int first = 0; first < kRoundSpans; first += kWaveSize) {
+      const int span = first + threadIdx.x % kWaveSize;
+      spans |= uint64_t{Ballot(span < count && live[span])} << first;
+    }
+    return spans;
+  }
 };
 
 OA_DEVICE int BlockRow(const Job& job, const QueryTile& tile, int query) {
-  return static_cast<unsigned>(tile.sequence.query_position + query) / job.problem.mask.blocks.block_size;
+  return (tile.sequence.query_position + query) / job.by_block_size;
 }
 
 // The keys of a span that a row of the tile sees. `listed(i)` gives SpanTable::listed for the tile's block row i.
@@ -87,10 +103,12 @@ struct Scanner {
     const AttentionProblem& p = job.problem;
     const bool reads_mask = p.mask.keys && !job.key_bits;
     if (reads_mask) ReadKeyMask(run);
-    if (p.mask.blocks.rows && run.count > 0) ReadLayout(run);
+    if (OA_RARELY(p.mask.blocks.rows && run.count > 0)) ReadLayout(run);
     if (reads_mask || p.mask.blocks.rows) sync();
+
+#pragma unroll 1
     for (int i = thread; i < run.InRound(); i += threads) FinishSpan(i, run.FirstKey(i), reads_mask);
-    if (p.cache.paging.slots) CheckSlots();
+    if (OA_RARELY(p.cache.paging.slots)) CheckSlots();
     sync();
   }
 
@@ -125,12 +143,16 @@ struct Scanner {
     const int32_t* offsets = layout.rows + index * (layout.blocks + 1) + first_row;
     for (int i = thread; i < rows * kRoundSpans; i += threads) table.listed[i / kRoundSpans][i % kRoundSpans] = 0;
     sync();
+
+#pragma unroll 1
     for (int row = 0; row < rows; ++row) {
       const int begin = offsets[row], end = offsets[row + 1];
       if (begin < 0 || end < begin || end > layout.width || (first_row + row == 0 && begin != 0)) {
         table.faulty = 1;
         continue;
       }
+
+#pragma unroll 1
       for (int i = begin + thread; i < end; i += threads) {
         const int column = layout.cols[index * layout.width + i];
         if (column < 0 || column >= layout.blocks) {
@@ -143,7 +165,7 @@ struct Scanner {
   }
 
   OA_DEVICE void List(const SpanRun& run, int row, KeyRange block) const {
-    for (int i = CeilDiv(Max(block.begin / kSpan - run.first, 0), run.stride);
+    for (int i = (Max(block.begin / kSpan - run.first, 0) + run.stride - 1) / job.tiling.by_splits;
          i < run.InRound() && run.FirstKey(i) < block.end; ++i) {
       atomicOr(reinterpret_cast<unsigned long long*>(&table.listed[row][i]), RangeBits(block, run.FirstKey(i)));
     }
@@ -158,8 +180,10 @@ struct Scanner {
         {VisibleKeys(p.mask, s, tile.last_query).begin, VisibleKeys(p.mask, s, tile.first_query).end}, first_key);
     if (read_mask) live &= table.live[i];
     if (job.key_bits) live &= job.key_bits[int64_t{tile.entry} * job.Spans() + first_key / kSpan];
-    if (p.mask.blocks.rows) {
+    if (OA_RARELY(p.mask.blocks.rows)) {
       uint64_t seen_by_any = 0;
+#pragma unroll 1
+
       for (int row = BlockRows() - 1; row >= 0; --row) {
         seen_by_any |= table.listed[row][i];
         seen_by_all &= table.listed[row][i];
@@ -182,6 +206,8 @@ struct Scanner {
 
   OA_DEVICE void CheckSlots() const {
     const KvCache& cache = job.problem.cache;
+
+#pragma unroll 1
     for (int query = tile.first_query + thread; query <= tile.last_query; query += threads) {
       const bool skipped = cache.paging.slots[tile.sequence.first_token + query] == -1;
       if (!skipped && FindNewSlot(cache, tile.sequence, tile.entry, query).block < 0) table.faulty = 1;

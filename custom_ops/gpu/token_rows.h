@@ -45,20 +45,41 @@ struct NormedRow {
   OA_DEVICE float At(int channel) const { return row.At(channel) * (weight.data ? factor * weight.At(channel) : 1); }
 };
 
-// `at` counts from the first rotated channel. The chunk is rotated throughout, and so is its partner.
+template <class T, class Row>
+OA_DEVICE NormedRow<T, Row> Normed(const Job& job, const Norm& norm, const Row& source, bool active, RowLanes lanes) {
+  const int channels = job.problem.head_size;
+  NormedRow<T, Row> row = {source, {static_cast<const T*>(norm.weight), channels, job.whole_inputs}, 1};
+  if (!norm.weight) return row;
+  float squares = 0;
+#pragma unroll 1
+  for (int channel = lanes.index * kChunk; active && channel < channels; channel += lanes.count * kChunk) {
+    const Chunk chunk = source.Load(channel);
+#pragma unroll
+    for (float value : chunk.values) squares += value * value;
+  }
+  row.factor = rsqrtf(__fdividef(SumOverLanes(squares, lanes.count), channels) + norm.epsilon);
+  return row;
+}
+
+OA_DEVICE void Turn(float& x, float& y, float cos, float sin) {
+  const float turned_x = x * cos - y * sin;
+  y = y * cos + x * sin;
+  x = turned_x;
+}
+
+// `at` counts from the first rotated channel.
+template <class T>
+OA_DEVICE void RotateInterleavedChunk(const T* cos, const T* sin, int at, Chunk& x) {
+  const auto c = VectorOf<T, kChunk / 2>::Load(cos + at / 2), s = VectorOf<T, kChunk / 2>::Load(sin + at / 2);
+#pragma unroll
+  for (int i = 0; i < kChunk / 2; ++i) Turn(x.values[2 * i], x.values[2 * i + 1], c[i], s[i]);
+}
+
+// The chunk is rotated throughout, and so is its partner.
 template <class T, class Row>
 OA_DEVICE void RotateWholeChunk(const Rotation& rotation, const T* cos, const T* sin, const Row& row, int at,
                                 Chunk& x) {
-  if (rotation.interleaved) {
-    const auto c = VectorOf<T, kChunk / 2>::Load(cos + at / 2), s = VectorOf<T, kChunk / 2>::Load(sin + at / 2);
-#pragma unroll
-    for (int i = 0; i < kChunk / 2; ++i) {
-      const float even = x.values[2 * i], odd = x.values[2 * i + 1];
-      x.values[2 * i] = even * c[i] - odd * s[i];
-      x.values[2 * i + 1] = odd * c[i] + even * s[i];
-    }
-    return;
-  }
+  if (rotation.interleaved) return RotateInterleavedChunk(cos, sin, at, x);
   const int half = rotation.width / 2, pair = at < half ? at : at - half;
   const auto c = VectorOf<T, kChunk>::Load(cos + pair), s = VectorOf<T, kChunk>::Load(sin + pair);
   const Chunk y = row.Load(rotation.first_channel + (at < half ? at + half : pair));
@@ -88,23 +109,12 @@ OA_DEVICE void RotateChannels(const Rotation& rotation, const T* cos, const T* s
 }
 
 // Calls store(channel, chunk) for the chunks of [0, `channels`) of a query or key, normed and rotated; zeros if the
-// lane is not active, and NaN if `table_row` is negative. Up to `lanes.count` chunks may be stored over the row itself.
+// lane is not active, and NaN if `table_row` is negative.
 template <class T, class Row, class Store>
 OA_DEVICE void TransformRow(const Job& job, const Norm& norm, const Row& source, bool active, int64_t table_row,
                             RowLanes lanes, int channels, Store store) {
   const AttentionProblem& p = job.problem;
-  NormedRow<T, Row> row = {source, {static_cast<const T*>(norm.weight), p.head_size, job.whole_inputs}, 1};
-  if (norm.weight) {
-    float squares = 0;
-#pragma unroll 1
-    for (int channel = lanes.index * kChunk; active && channel < p.head_size; channel += lanes.count * kChunk) {
-      const Chunk chunk = source.Load(channel);
-#pragma unroll
-      for (float value : chunk.values) squares += value * value;
-    }
-    row.factor = rsqrtf(SumOverLanes(squares, lanes.count) / p.head_size + norm.epsilon);
-  }
-
+  const auto row = Normed<T>(job, norm, source, active, lanes);
   const Rotation& rotation = p.rotation;
   const T* cos = static_cast<const T*>(rotation.cos) + table_row * rotation.row_stride;
   const T* sin = static_cast<const T*>(rotation.sin) + table_row * rotation.row_stride;
@@ -117,14 +127,14 @@ OA_DEVICE void TransformRow(const Job& job, const Norm& norm, const Row& source,
       if (table_row < 0) {
         chunk.values[0] = NAN;
       } else if (at >= 0 && at < rotation.width) {
-        if (job.whole_rotation) {
+        if (!OA_RARELY(!job.whole_rotation)) {
           RotateWholeChunk(rotation, cos, sin, row, at, chunk);
         } else {
           RotateChannels(rotation, cos, sin, row, at, chunk);
         }
       }
     }
-    SyncWave();
+
     if (channel < channels) store(channel, chunk);
   }
 }

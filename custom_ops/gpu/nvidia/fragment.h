@@ -111,7 +111,7 @@ struct RunningSoftmax {
       offset[half] = FiniteMax(reference[half]);
     }
     // A bias may be the type's lowest value, which must be subtracted before it is multiplied.
-    if (p.bias.data) {
+    if (OA_RARELY(p.bias.data)) {
 #pragma unroll
       for (int i = 0; i < 4 * kTiles; ++i) scores[i] -= offset[i / 2 % 2];
       offset[0] = offset[1] = 0;
@@ -126,9 +126,11 @@ struct RunningSoftmax {
     sum[1] = sums[2] + sums[3];
   }
 
+  // Whether any row of the warp needs Rescale.
+  OA_DEVICE bool Moved() const { return __any_sync(~0u, decay[0] != 1 || decay[1] != 1); }
+
   template <int kCount>
   OA_DEVICE void Rescale(float (&values)[kCount]) const {
-    if (!__any_sync(~0u, decay[0] != 1 || decay[1] != 1)) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] *= decay[i / 2 % 2];
   }

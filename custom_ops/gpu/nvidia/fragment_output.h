@@ -20,66 +20,50 @@ OA_DEVICE void TransposeInQuad(uint32_t (&words)[4]) {
   }
 }
 
-// `values` holds the channels from `first_channel` on. Each run of `kInterleave` tiles takes its channels in turns:
-// column n of tile i in the run is channel n * kInterleave + i.
-template <class T, int kInterleave, int kCount>
+// Padding rows have queries of zeros, so their sums are finite, and a factor of 0 clears them.
+template <class T, int kCount>
 OA_DEVICE void WriteRows(const Job& job, const QueryTile& tile, int row, const RunningSoftmax& running, float unit,
-                         bool faulty, int first_channel, const float (&values)[kCount]) {
+                         bool faulty, const float (&values)[kCount]) {
   const AttentionProblem& p = job.problem;
-  const int channels = p.value_head_size - first_channel;
+  const int channels = p.value_head_size;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const TileRow at = tile.Row(job, row + 8 * half);
-    const float sum = SumOverLanes(running.sum[half], 4);
-    if (!__any_sync(~0u, at.exists)) return;
-    const Partials::Softmax softmax = {at.real ? running.reference[half] * unit : -INFINITY, faulty    ? NAN
-                                                                                             : at.real ? sum
-                                                                                                       : 0};
-    // Number `i` of this lane's pairs of neighbouring channels.
-    const auto pair = [&](int i) {
-      const int first = kInterleave == 1 ? 4 * i : i / 2 * 8 + i % 2;
-      const float* from = values + first + 2 * half;
-      return at.real ? float2{from[0], from[kInterleave == 1 ? 1 : 4]} : float2{0, 0};
-    };
-    const auto channel_of = [&](int i) {
-      if (kInterleave == 1) return 8 * i + FragmentColumn();
-      return i / kInterleave * 8 * kInterleave + (FragmentColumn() + i % 2) * kInterleave + i % kInterleave / 2 * 2;
-    };
+    const Partials::Softmax softmax =
+        FinalSoftmax(at, running.reference[half] * unit, SumOverLanes(running.sum[half], 4), faulty);
+    const float* pairs = values + 2 * half;  // at every fourth index
 
-    if (job.tiling.splits > 1) {
+    if (OA_RARELY(job.tiling.splits > 1)) {
       if (!at.exists) continue;
       const int64_t index = tile.PartialIndex(job, at);
       if (FragmentColumn() == 0) job.partials.softmax[index] = softmax;
-      float* to = job.partials.values + index * job.partials.width + first_channel;
+      float* to = job.partials.values + index * job.partials.width + FragmentColumn();
 #pragma unroll
-      for (int i = 0; i < kCount / 4; ++i) {
-        if (channel_of(i) < channels) *reinterpret_cast<float2*>(to + channel_of(i)) = pair(i);
+      for (int i = 0; i < kCount; i += 4) {
+        if (2 * i < channels) *reinterpret_cast<float2*>(to + 2 * i) = {pairs[i], pairs[i + 1]};
       }
       continue;
     }
 
     const float factor = Normaliser<T>(p, at.head, softmax);
-    T* to = tile.Output<T>(p, at) + first_channel;
-    if constexpr (sizeof(T) == 2 && kInterleave == 1) {
-      if (job.whole_output) {
+    T* to = tile.Output<T>(p, at);
+    const int wanted = at.exists ? channels : 0;
+    if (sizeof(T) == 2 && !OA_RARELY(!job.whole_output)) {
 #pragma unroll
-        for (int i = 0; i < kCount / 4; i += 4) {
-          uint32_t words[4];
+      for (int i = 0; i < kCount; i += 16) {
+        uint32_t words[4];
 #pragma unroll
-          for (int j = 0; j < 4; ++j) words[j] = Pack<T>(pair(i + j).x * factor, pair(i + j).y * factor);
-          TransposeInQuad(words);
-          const int channel = 8 * i + 4 * FragmentColumn();
-          if (at.exists && channel < channels) {
-            *reinterpret_cast<uint4*>(to + channel) = {words[0], words[1], words[2], words[3]};
-          }
-        }
-        continue;
+        for (int j = 0; j < 4; ++j) words[j] = Pack<T>(pairs[i + 4 * j] * factor, pairs[i + 4 * j + 1] * factor);
+        TransposeInQuad(words);
+        const int channel = 2 * i + 4 * FragmentColumn();
+        if (channel < wanted) *reinterpret_cast<uint4*>(to + channel) = {words[0], words[1], words[2], words[3]};
       }
+      continue;
     }
 #pragma unroll
-    for (int i = 0; i < kCount / 4; ++i) {
-      if (at.exists && channel_of(i) < channels) to[channel_of(i)] = FromFloat<T>(pair(i).x * factor);
-      if (at.exists && channel_of(i) + 1 < channels) to[channel_of(i) + 1] = FromFloat<T>(pair(i).y * factor);
+    for (int i = 0; i < kCount / 2; ++i) {
+      const int channel = i / 2 * 8 + FragmentColumn() + i % 2;
+      if (channel < wanted) to[channel] = FromFloat<T>(pairs[i / 2 * 4 + i % 2] * factor);
     }
   }
 }

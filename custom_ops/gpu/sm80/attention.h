@@ -8,6 +8,7 @@
 #include "gpu/nvidia/fragment_output.h"
 #include "gpu/sm80/products.h"
 #include "gpu/sm80/shape.h"
+#include "gpu/sm80/warp_results.h"
 #include "gpu/token_rows.h"
 
 namespace oa::gpu::sm80 {
@@ -24,13 +25,14 @@ class Block {
   using Math = Products<T, Shape::kStorage>;
   static constexpr bool kQuantised = Shape::kStorage != Storage::kPlain;
   static constexpr int kRowTiles = Shape::kRowTiles, kStepKeys = Shape::kStepKeys, kStageKeys = Shape::kStageKeys;
-  static constexpr int kStagesPerSpan = kSpan / kStageKeys;
+
   static constexpr int kSums = Shape::kValueChannels / 2;
 
  public:
-  OA_DEVICE Block(const Arguments& arguments, int first_channel)
+  OA_DEVICE Block(const Arguments& arguments, const QueryTile& tile, int first_channel)
       : job_(arguments.job),
         p_(job_.problem),
+        tile_(tile),
         first_channel_(first_channel),
         row_warps_(Shape::kWide ? kWarps : arguments.row_warps),
         stages_(Shape::kWide ? 2 : arguments.stages),
@@ -46,29 +48,33 @@ class Block {
     const Scanner<BlockSync> scanner = {job_, tile_, table_, static_cast<int>(threadIdx.x), kThreads, {}};
 
     SpanRun run = SpansOf(job_, tile_);
+    bool has_queries = false;
     for (bool first = true; first || run.count > 0; first = false, run = run.NextRound()) {
       scanner.Scan(run);
-      const int end = run.InRound() * kStagesPerSpan;
-      int loading = NextLive(0, end);
-      const auto load_next = [&](int slot) {
-        if (loading < end) {
-          LoadStage(run, loading, ring_ + slot * Shape::kStageBytes);
-          loading = NextLive(loading + 1, end);
+      Parts consuming = {table_.LiveSpans(run.InRound())}, loading = consuming;
+      // Loading runs `stages_` - 1 parts ahead, so the first turns only load.
+      int load_slot = 0, slot = 0;
+#pragma unroll 1
+      for (int lead = stages_ - 1; consuming.spans;) {
+        if (lead == 0) AwaitOldestStage();
+        if (loading.spans) {
+          LoadStage(run, loading, ring_ + load_slot * Shape::kStageBytes);
+          loading.Next();
         }
         CommitCopies();
-      };
-#pragma unroll 1
-      for (int slot = 0; slot < stages_ - 1; ++slot) load_next(slot);
-      if (first && !copies_queries) TransformQueries(key_scale);
-
-      int slot = 0;
-#pragma unroll 1
-      for (int part = NextLive(0, end); part < end; part = NextLive(part + 1, end)) {
-        AwaitOldestStage();
-        load_next((slot ? slot : stages_) - 1);
-        Consume(run, part, ring_ + slot * Shape::kStageBytes, scoring);
-        slot = slot + 1 < stages_ ? slot + 1 : 0;
+        load_slot = load_slot + 1 < stages_ ? load_slot + 1 : 0;
+        if (lead == 0) {
+          Consume(run, consuming, ring_ + slot * Shape::kStageBytes, scoring);
+          consuming.Next();
+          slot = slot + 1 < stages_ ? slot + 1 : 0;
+        } else if (--lead == 0 && !has_queries) {
+          if (!copies_queries) TransformQueries(key_scale);
+          if (copies_queries) AwaitOldestStage();
+          __syncthreads();
+          has_queries = true;
+        }
       }
+      CommitCopies();
       AwaitCopies<0>();
       __syncthreads();
     }
@@ -79,28 +85,36 @@ class Block {
   OA_DEVICE int RowWarp() const { return warp_ & (row_warps_ - 1); }
   OA_DEVICE int KeyWarp() const { return Shape::kWide ? 0 : warp_ >> (row_warps_ / 2); }
   OA_DEVICE int KeyWarps() const { return Min(kWarps >> (row_warps_ / 2), kStageKeys / kStepKeys); }
+  // The other rows hold leftovers. Rows never mix, so what becomes of those is dropped.
+  OA_DEVICE int RowsToLoad() const { return RoundUp(tile_.rows, 4); }
   OA_DEVICE int FirstRow() const { return RowWarp() * kRowTiles * 16; }
 
-  // A part is the keys of one stage, numbered through the round.
-  OA_DEVICE int NextLive(int part, int end) const {
-    constexpr uint64_t kStageBits = kWholeSpan >> (kSpan - kStageKeys);
-    while (part < end && !(table_.live[part / kStagesPerSpan] >> part % kStagesPerSpan * kStageKeys & kStageBits))
-      ++part;
-    return part;
-  }
+  // Walks the live spans of a round, a stage's worth of keys at a time.
+  struct Parts {
+    uint64_t spans;
+    int first_key = 0;  // within the span
+
+    OA_DEVICE int Span() const { return __ffsll(spans) - 1; }
+    OA_DEVICE void Next() {
+      first_key = (first_key + kStageKeys) % kSpan;
+      if (kStageKeys == kSpan || first_key == 0) spans &= spans - 1, first_key = 0;
+    }
+  };
 
   OA_DEVICE void AwaitOldestStage() const {
     static_assert(kMaxStages == 4);
     if (stages_ == 2) AwaitCopies<0>();
     if (stages_ == 3) AwaitCopies<1>();
     if (stages_ == 4) AwaitCopies<2>();
+    // With all four dividing the keys, each warp reads just the rows that it loaded.
+    if (KeyWarps() == kWarps) return __syncwarp();
     __syncthreads();
   }
 
   OA_DEVICE void CopyQueries() const {
     constexpr unsigned kPieces = Shape::kKeyChannels * sizeof(T) / 16;
 #pragma unroll 1
-    for (unsigned i = threadIdx.x; i < Shape::Rows(row_warps_) * kPieces; i += kThreads) {
+    for (unsigned i = threadIdx.x; i < RowsToLoad() * kPieces; i += kThreads) {
       const int byte = i % kPieces * 16;
       const TileRow row = tile_.Row(job_, i / kPieces);
       CopyPadded(queries_ + i / kPieces * Shape::kQueryPitch + byte,
@@ -113,7 +127,7 @@ class Block {
   OA_DEVICE void TransformQueries(float key_scale) const {
     constexpr int kLanes = LanesPerRow(Shape::kKeyChannels);
 #pragma unroll 1
-    for (int row = threadIdx.x / kLanes; row < Shape::Rows(row_warps_); row += kThreads / kLanes) {
+    for (int row = threadIdx.x / kLanes; row < RowsToLoad(); row += kThreads / kLanes) {
       T* to = reinterpret_cast<T*>(queries_ + row * Shape::kQueryPitch);
       const RowLanes lanes = {kLanes, static_cast<int>(threadIdx.x % kLanes)};
       TransformQuery<T>(job_, tile_, row, lanes, Shape::kKeyChannels, [&](int first, const Chunk& chunk) {
@@ -161,9 +175,9 @@ class Block {
   }
 
   // Each warp loads a quarter of the keys, which lie together even in a paged cache.
-  OA_DEVICE void LoadStage(const SpanRun& run, int part, char* stage) const {
-    const int span = part / kStagesPerSpan, row = warp_ * (kStageKeys / kWarps);
-    const unsigned key = part % kStagesPerSpan * kStageKeys + row;
+  OA_DEVICE void LoadStage(const SpanRun& run, const Parts& part, char* stage) const {
+    const int span = part.Span(), row = warp_ * (kStageKeys / kWarps);
+    const unsigned key = part.first_key + row;
     CacheSlot slot = table_.Slot(p_.cache, tile_, span, run.FirstKey(span), key / kPageRun);
     slot.row += key % kPageRun;
     const auto live = static_cast<uint32_t>(table_.live[span] >> key);
@@ -176,47 +190,47 @@ class Block {
   }
 
   template <int kPitch>
-  OA_DEVICE void LoadRows(char* to, const char* from, int64_t stride, int bytes, uint32_t live) const {
+  OA_DEVICE void LoadRows(char* to, const char* from, unsigned stride, int bytes, uint32_t live) const {
     constexpr int kPieces = (kPitch - kPadding) / 16, kRounds = kStageKeys / kWarps * kPieces / 32;
     const int first_row = lane_ / kPieces, first_byte = lane_ % kPieces * 16;
     to += first_row * kPitch + first_byte;
-    from += first_row * stride + first_byte;
+    from += uint64_t{stride} * first_row + first_byte;
     bytes -= first_byte;
     live = bytes > 0 ? live >> first_row : 0;
-    if (job_.cache_alignment == 16) {
+    if (!OA_RARELY(job_.cache_alignment < 16)) {
 #pragma unroll
       for (int i = 0; i < kRounds; ++i) {
         const int row = i * 32 / kPieces, byte = i * 32 % kPieces * 16;
-        if (i && !byte) from += Max(32 / kPieces, 1) * stride;
-        CopyAsync(SharedAddress(to) + row * kPitch + byte, from + byte, live >> row & 1 && (!byte || byte < bytes));
+        CopyAsync(SharedAddress(to) + row * kPitch + byte, from + uint64_t{stride} * row + byte,
+                  live >> row & 1 && (!byte || byte < bytes));
       }
       return;
     }
 #pragma unroll 1
     for (int i = 0; i < kRounds; ++i) {
       const int row = i * 32 / kPieces, byte = i * 32 % kPieces * 16;
-      CopyPadded(to + row * kPitch + byte, from + row * stride + byte, live >> row & 1 ? bytes - byte : 0,
+      CopyPadded(to + row * kPitch + byte, from + uint64_t{stride} * row + byte, live >> row & 1 ? bytes - byte : 0,
                  job_.cache_alignment);
     }
   }
 
-  OA_DEVICE void Consume(const SpanRun& run, int part, const char* stage, const Scoring& scoring) {
-    const int span = part / kStagesPerSpan, first_key = run.FirstKey(span);
+  OA_DEVICE void Consume(const SpanRun& run, const Parts& part, const char* stage, const Scoring& scoring) {
+    const int span = part.Span(), first_key = run.FirstKey(span);
 #pragma unroll 1
     for (int key = KeyWarp() * kStepKeys; key < kStageKeys; key += KeyWarps() * kStepKeys) {
-      const int offset = part % kStagesPerSpan * kStageKeys + key;
+      const int offset = part.first_key + key;
       float scores[kRowTiles][kStepKeys / 2] = {};
       Math::template QueryTimesKeys<Shape::kKeyChannels, kStepKeys, Shape::kQueryPitch, Shape::kKeyPitch>(
           SharedAddress(queries_) + FirstRow() * Shape::kQueryPitch, SharedAddress(stage) + key * Shape::kKeyPitch,
           scores);
       const int row = FirstRow() + FragmentRow();
-      if (scoring.adjusts) {
+      if (OA_RARELY(scoring.adjusts)) {
 #pragma unroll
         for (int m = 0; m < kRowTiles; ++m) {
           scoring.Adjust<T, kStepKeys / 8>(job_, tile_, row + 16 * m, first_key + offset, scores[m]);
         }
       }
-      if (table_.masked[span]) {
+      if (OA_RARELY(table_.masked[span])) {
 #pragma unroll
         for (int m = 0; m < kRowTiles; ++m) {
           HideKeys<kStepKeys / 8>(
@@ -227,73 +241,33 @@ class Block {
 #pragma unroll
       for (int m = 0; m < kRowTiles; ++m) softmax_[m].template Update<kStepKeys / 8>(p_, scoring, scores[m]);
 #pragma unroll
-      for (int m = 0; m < kRowTiles; ++m) softmax_[m].Rescale(sums_[m]);
+      for (int m = 0; m < kRowTiles; ++m) {
+        if (softmax_[m].Moved()) softmax_[m].Rescale(sums_[m]);
+      }
       Math::template WeightsTimesValues<Shape::kValueChannels, kStepKeys, Shape::kValuePitch>(
           scores, stage + Shape::kKeyBytes + key * Shape::kValuePitch, sums_);
     }
   }
 
-  // The first warp of each row group takes over what the others summed, lane by lane, through the idle ring.
-  OA_DEVICE void JoinKeyWarps(float unit) {
-    RunningSoftmax& own = softmax_[0];
-    float (&sums)[kSums] = sums_[0];
-    const auto mailbox = [&](int key_warp) {
-      return reinterpret_cast<float4*>(ring_ + ((key_warp - 1) * row_warps_ + RowWarp()) * Shape::kMailboxBytes) +
-             lane_;
-    };
-    if (KeyWarp() > 0 && KeyWarp() < KeyWarps()) {
-      float4* to = mailbox(KeyWarp());
-      to[0] = {own.reference[0], own.reference[1], own.sum[0], own.sum[1]};
-#pragma unroll
-      for (int i = 0; i < kSums; i += 4) to[32 + 8 * i] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
-    }
-    __syncthreads();
-#pragma unroll 1
-    for (int other = 1; KeyWarp() == 0 && other < KeyWarps(); ++other) {
-      const float4* from = mailbox(other);
-      const float references[2] = {from->x, from->y}, other_sums[2] = {from->z, from->w};
-      float keep[2], take[2];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float reference = fmaxf(own.reference[half], references[half]);
-        keep[half] = Exp2((own.reference[half] - FiniteMax(reference)) * unit);
-        take[half] = Exp2((references[half] - FiniteMax(reference)) * unit);
-        own.reference[half] = reference;
-        own.sum[half] = own.sum[half] * keep[half] + other_sums[half] * take[half];
-      }
-#pragma unroll
-      for (int i = 0; i < kSums; i += 4) {
-        const auto theirs = Vector<float, 4>::Load(&from[32 + 8 * i].x);
-#pragma unroll
-        for (int j = 0; j < 4; ++j) sums[i + j] = sums[i + j] * keep[j / 2] + theirs[j] * take[j / 2];
-      }
-    }
-  }
-
-  OA_DEVICE void ApplyValueScales() {
-    const float unit = CodeUnit(p_.cache.type);
-#pragma unroll
-    for (int i = 0; i < kSums; ++i) {
-      const int tile = i / 4, column = FragmentColumn() + i % 2;
-      const int channel = (tile / Math::kCodes * 8 + column) * Math::kCodes + tile % Math::kCodes;
-      sums_[0][i] *= unit * p_.cache.value_scale.At(tile_.kv_head, Min(channel, p_.value_head_size - 1));
-    }
-  }
-
   OA_DEVICE void Finish(const Scoring& scoring) {
-    if constexpr (!Shape::kWide) JoinKeyWarps(scoring.Unit() * kLog2E);
-    if (KeyWarp() > 0) return;
-    if constexpr (kQuantised) ApplyValueScales();
+    const bool faulty = table_.faulty || tile_.sequence.fault != SequenceFault::kNone;
+    if constexpr (Shape::kWide) {
 #pragma unroll
-    for (int m = 0; m < kRowTiles; ++m) {
-      WriteRows<T, Math::kCodes>(job_, tile_, FirstRow() + 16 * m + FragmentRow(), softmax_[m], scoring.Unit(),
-                                 table_.faulty, first_channel_, sums_[m]);
+      for (int m = 0; m < kRowTiles; ++m) {
+        WriteRows<T>(job_, tile_, FirstRow() + 16 * m + FragmentRow(), softmax_[m], scoring.Unit(), faulty, sums_[m]);
+      }
+    } else {
+      const WarpResults<Shape> results = {reinterpret_cast<float*>(ring_), Shape::Rows(row_warps_)};
+      if (KeyWarp() < KeyWarps())
+        results.Post(KeyWarp(), FirstRow(), tile_.rows, softmax_[0], scoring.Unit(), sums_[0]);
+      __syncthreads();
+      results.Join(job_, tile_, KeyWarps(), first_channel_, faulty);
     }
   }
 
   const Job& job_;
   const AttentionProblem& p_;
-  const QueryTile& tile_ = *reinterpret_cast<const QueryTile*>(SharedMemory());
+  const QueryTile& tile_;
   SpanTable& table_ = *reinterpret_cast<SpanTable*>(SharedMemory() + kTileBytes);
   const int warp_ = threadIdx.x / 32, lane_ = threadIdx.x % 32;
   const int first_channel_, row_warps_, stages_;
@@ -303,18 +277,48 @@ class Block {
   float sums_[kRowTiles][kSums] = {};
 };
 
+// Gets a narrow block's first keys on their way while it waits for the kernel before it and finds its bearings.
+// The length read here may be stale, which for a hint does no harm.
+template <class Shape>
+OA_DEVICE void PrefetchFirstSpans(const Job& job, const ItemPlace& place) {
+  const AttentionProblem& p = job.problem;
+  if (job.Ragged() || p.mask.blocks.rows || p.lengths.sliding_rows) return;
+  const int keys = Min(Max(__ldcg(p.lengths.keys + place.entry), 0), Min(p.lengths.total, p.cache.rows));
+  const int begin = p.mask.window < 0 ? 0 : Max(keys - p.query_length - p.mask.window, 0);
+  const CacheView& view = threadIdx.x < kSpan ? p.cache.key : p.cache.value;
+  const int bytes = RowBytes(p.cache.type, threadIdx.x < kSpan ? p.head_size : p.value_head_size);
+  int key = FirstSpanFrom(job.tiling, place.split, begin) * kSpan + threadIdx.x % kSpan;
+#pragma unroll 1
+  for (int i = 0; i < 2 + job.tune[2] && key < keys; ++i, key += job.tiling.splits * kSpan) {
+    const char* row = view.Row(place.entry, place.first_head / job.by_group, key);
+#pragma unroll
+    for (int byte = 0; byte < Shape::kKeyPitch - kPadding; byte += 128) {
+      if (byte < bytes) PrefetchToL2(row + byte);
+    }
+  }
+}
+
 template <class Shape>
 __global__ void __launch_bounds__(kThreads, Shape::kResident) Attention(const OA_GRID_CONSTANT Arguments arguments) {
+  const Job& job = arguments.job;
   const int first_channel = blockIdx.x % Shape::kValueSlices * Shape::kValueChannels;
-  AwaitPreviousKernel();
-  if (threadIdx.x == 0) {
-    const QueryTile tile = FindTile(arguments.job, blockIdx.x / Shape::kValueSlices);
-    *reinterpret_cast<QueryTile*>(SharedMemory()) = tile;
-    reinterpret_cast<SpanTable*>(SharedMemory() + kTileBytes)->faulty = tile.sequence.fault != SequenceFault::kNone;
-  }
+  const ItemPlace place = PlaceItem(job.tiling, blockIdx.x / Shape::kValueSlices);
+  if (threadIdx.x == 0) reinterpret_cast<SpanTable*>(SharedMemory() + kTileBytes)->faulty = 0;
   __syncthreads();
-  if (reinterpret_cast<const QueryTile*>(SharedMemory())->rows <= 0) return;
-  if (first_channel < arguments.job.problem.value_head_size) Block<Shape>(arguments, first_channel).Run();
+  if constexpr (!Shape::kWide) PrefetchFirstSpans<Shape>(job, place);
+  AwaitPreviousKernel();
+
+  const QueryTile tile = FindTile(job, place);
+  if (tile.rows <= 0 || first_channel >= job.problem.value_head_size) return;
+  if constexpr (Shape::kWide) {
+    // A wide block has no registers to spare for it.
+    auto& shared_tile = *reinterpret_cast<QueryTile*>(SharedMemory());
+    if (threadIdx.x == 0) shared_tile = tile;
+    __syncthreads();
+    Block<Shape>(arguments, shared_tile, first_channel).Run();
+  } else {
+    Block<Shape>(arguments, tile, first_channel).Run();
+  }
 }
 
 template <class Shape>

@@ -1,8 +1,6 @@
 // The tile sizes of the mma.sync kernel, and how many of its blocks and stages fit a GPU.
 #pragma once
 
-#include <cstdlib>
-
 #include "gpu/sm80/products.h"
 
 namespace oa::gpu::sm80 {
@@ -45,7 +43,7 @@ struct Shape {
   static constexpr int kValuePitch = kValueChannels * kBits / 8 + kPadding;
   static constexpr int kKeyBytes = kStageKeys * kKeyPitch;
   static constexpr int kStageBytes = kKeyBytes + kStageKeys * kValuePitch;
-  static constexpr int kMailboxBytes = 32 * sizeof(float) * (4 + kValueChannels / 2);
+  static constexpr int kResultPitch = kValueChannels + 8;  // floats; see WarpResults
 
   static OA_SHARED int Rows(int row_warps) { return row_warps * kRowTiles * 16; }
 
@@ -54,9 +52,8 @@ struct Shape {
     Fit best = {};
     for (int row_warps = kWide || rows > 32 ? 4 : rows > 16 ? 2 : 1; row_warps && !best.resident; row_warps /= 2) {
       for (int stages = 2; stages <= (kWide ? 2 : kMaxStages); ++stages) {
-        if (const char* forced = std::getenv("OA_TUNE_STAGES"); forced && !kWide && std::atoi(forced) != stages)
-          continue;
-        const int ring = Max(stages * kStageBytes, (kWarps - row_warps) * kMailboxBytes);
+        if (g_tune[1] && !kWide && g_tune[1] != stages) continue;
+        const int ring = Max(stages * kStageBytes, kWide ? 0 : kWarps * 16 * kResultPitch * 4);
         const int bytes = kTileBytes + SpanTable::Bytes(p) + Rows(row_warps) * kQueryPitch + ring;
         const int resident = Min(kResident, device.shared_per_multiprocessor / (bytes + kReservedPerBlock));
         if (bytes <= device.shared_per_block && resident * (stages - 1) > best.resident * (best.stages - 1)) {

@@ -1,9 +1,10 @@
 // Prefill on Hopper, in float16 and bfloat16. One persistent block on each multiprocessor takes work items of 128 rows,
-// longest first. A warpgroup of loaders (loaders.h) feeds two warpgroups that compute (consumer.h).
+// longest first. One warpgroup loads (key_loader.h, query_loader.h) for two warpgroups that compute (consumer.h).
 #pragma once
 
 #include "gpu/sm90/consumer.h"
-#include "gpu/sm90/loaders.h"
+#include "gpu/sm90/key_loader.h"
+#include "gpu/sm90/query_loader.h"
 
 namespace oa::gpu::sm90 {
 
@@ -19,6 +20,7 @@ __global__ void __launch_bounds__(kThreads, 1) Attention(const OA_GRID_CONSTANT 
     shared.queries.Init(kQueryLoaders);
     shared.keys.Init(1);
     shared.values.Init(1);
+    shared.plans.Init(1);
     for (Barrier& barrier : shared.announced) barrier.Init(1);
     FenceForAsyncReads();
     asm volatile("prefetch.tensormap [%0];" ::"l"(&arguments.keys));
@@ -32,7 +34,9 @@ __global__ void __launch_bounds__(kThreads, 1) Attention(const OA_GRID_CONSTANT 
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Shape::kLoaderRegisters));
     if (warp == 0) {
-      KeyLoader<Shape>(arguments, shared).Run();
+      Planner<Shape>(arguments, shared).Run();
+    } else if (warp == 1) {
+      LoadKeys(arguments, shared);
     } else {
       LoadQueries(arguments.job, shared);
     }

@@ -24,7 +24,7 @@ class Consumer {
     if (group_ == 1) PassTurn();
     for (unsigned item = 0;; ++item) {
       shared_.queries.AwaitFull(item);
-      const QueryTile& tile = shared_.items[item % kRing];
+      const QueryTile& tile = shared_.items[item % kItemRing];
       if (tile.rows <= 0) break;
       Attend(tile, item);
     }
@@ -50,7 +50,7 @@ class Consumer {
     Narrow(scores, weights);
     while (!(flags & Tile::kLast)) {
       const unsigned previous = tiles_++;
-      if (flags & Tile::kDirty) ClearDeadValues(previous);
+      if (OA_RARELY(flags & Tile::kDirty)) ClearDeadValues(previous);
       flags = AwaitKeys();
       AwaitTurn();
       MultiplyKeys(queries, scores);
@@ -58,20 +58,25 @@ class Consumer {
       PassTurn();
       AwaitProducts<1>();
       Weigh(tile, item, flags, softmax, scores);
+      // Besides saving work, the branch keeps the assembler from moving the wait for V's product up before the softmax.
+      if (softmax.Moved()) {
+        AwaitProducts<0>();
+        Pin(sums);
+        softmax.Rescale(sums);
+      }
       FinishValues(previous, weights, sums);
-      softmax.Rescale(sums);
       Narrow(scores, weights);
     }
     const unsigned last = tiles_++;
-    if (flags & Tile::kDirty) ClearDeadValues(last);
+    if (OA_RARELY(flags & Tile::kDirty)) ClearDeadValues(last);
     MultiplyValues(last, weights, sums);
     FinishValues(last, weights, sums);
-    WriteRows<T, 1>(job_, tile, Row(), softmax, scoring_.Unit(), flags & Tile::kFaulty, 0, sums);
+    WriteRows<T>(job_, tile, Row(), softmax, scoring_.Unit(), flags & Tile::kFaulty, sums);
   }
 
   OA_DEVICE uint32_t AwaitKeys() const {
     shared_.keys.AwaitFull(tiles_);
-    return shared_.key_tiles[tiles_ % kRing].flags;
+    return shared_.key_tiles[tiles_ % kPlannedTiles].flags;
   }
 
   OA_DEVICE void MultiplyKeys(uint32_t queries, float (&scores)[kScores]) const {
@@ -93,14 +98,14 @@ class Consumer {
     Pin(scores);
     shared_.keys.Release(tiles_);
     if (flags & Tile::kLast) shared_.queries.Release(item);
-    const Tile& keys = shared_.key_tiles[tiles_ % kRing];
-    if (scoring_.adjusts) {
+    const Tile& keys = shared_.key_tiles[tiles_ % kPlannedTiles];
+    if (OA_RARELY(scoring_.adjusts)) {
 #pragma unroll
       for (int i = 0; i < Shape::kSpans; ++i) {
         scoring_.Adjust<T, kSpan / 8>(job_, tile, Row(), keys.first_key[i], scores + i * kSpan / 2);
       }
     }
-    if (flags & Tile::kMasked) {
+    if (OA_RARELY(flags & Tile::kMasked)) {
 #pragma unroll
       for (int i = 0; i < Shape::kSpans; ++i) {
         HideKeys<kSpan / 8>(
@@ -121,7 +126,7 @@ class Consumer {
   OA_DEVICE void ClearDeadValues(unsigned n) const {
     shared_.values.AwaitFull(n);
     const int key = threadIdx.x % kWarpgroup;
-    if (key < Shape::kKeys && !(shared_.key_tiles[n % kRing].live[key / kSpan] >> key % kSpan & 1)) {
+    if (key < Shape::kKeys && !(shared_.key_tiles[n % kPlannedTiles].live[key / kSpan] >> key % kSpan & 1)) {
 #pragma unroll 4
       for (int channel = 0; channel < Shape::kValueChannels; channel += kChunk) {
         char* to = shared_.value_data[shared_.values.Slot(n)] + SwizzledOffset(Shape::kKeys, key, channel);
@@ -155,6 +160,7 @@ class Consumer {
     Pin(weights);
     Pin(sums);
     shared_.values.Release(n);
+    shared_.plans.Release(n);
   }
 
   const Job& job_;

@@ -11,10 +11,10 @@ namespace oa::gpu::sm90 {
 inline constexpr int kRows = 128;
 inline constexpr int kWarpgroup = 128;
 inline constexpr int kConsumerWarps = 8;
-inline constexpr int kQueryLoaders = 96;  // threads
-// Entries in the rings of descriptions. They need no barrier against overwriting, because the loader of keys cannot
-// get more than `kStages` tiles ahead, and every work item has a tile.
-inline constexpr int kRing = 8;
+inline constexpr int kQueryLoaders = 64;  // threads
+inline constexpr int kPlannedTiles = 8;   // how far the planner may run ahead
+// Needs no barrier against overwriting, because every work item has a tile.
+inline constexpr int kItemRing = 2 * kPlannedTiles;
 
 struct Arguments {
   CUtensorMap keys;  // (channel, row, head, block), in boxes of one panel by `box_rows`
@@ -36,7 +36,6 @@ struct Shape {
   static constexpr int kConsumerRegisters = kValueSize > 128 ? 224 : 216;
   static constexpr int kLoaderRegisters = 504 - 2 * kConsumerRegisters;
   static constexpr int kPanelBytes = kKeys * kPanelRowBytes;
-  static_assert(kStages + 2 < kRing);
 };
 
 // An mbarrier. Uses are numbered from 0.
@@ -97,16 +96,20 @@ struct KeyTile {
     kDirty = 2,   // some value may be NaN
     kLast = 4,    // of its work item
     kFaulty = 8,
+    kEnd = 16,  // no tile: the work is done
   };
   uint32_t flags;
   int first_key[kSpans];
   uint64_t live[kSpans];
   uint64_t listed[kSpans][kMaxBlockRows];
+  int head;
+  CacheSlot slots[kSpans][kSpan / kPageRun];  // of the box that starts at each run
 };
 
 template <class Shape>
 struct Shared {
   using QueryChannel = Channel<Shape::kQueryBuffers, Shape::kKeyPanels * kRows * kPanelRowBytes>;
+  using PlanChannel = Channel<kPlannedTiles, sizeof(KeyTile<Shape::kSpans>)>;
   using KeyChannel = Channel<Shape::kStages, Shape::kKeyPanels * Shape::kPanelBytes>;
   using ValueChannel = Channel<Shape::kStages, Shape::kValuePanels * Shape::kPanelBytes>;
 
@@ -117,9 +120,11 @@ struct Shared {
   KeyChannel keys;
   ValueChannel values;
 
-  Barrier announced[kRing];
-  QueryTile items[kRing];  // one with no rows ends the kernel
-  KeyTile<Shape::kSpans> key_tiles[kRing];
+  PlanChannel plans;
+
+  Barrier announced[kItemRing];
+  QueryTile items[kItemRing];  // one with no rows ends the kernel
+  KeyTile<Shape::kSpans> key_tiles[kPlannedTiles];
   SpanTable table;
 };
 
