@@ -248,7 +248,16 @@ PAGED_CASES = [
     *(case for kind in CACHE_TYPES for case in cross(kind, DECODE, MIXED, page=32, quantised=kind, rotary=0)),
     *cross("int8_per_channel", DRAFT, MIXED, page=16, quantised="int8", per_channel="kv", smoke=(MIXED,)),
     Attention("shared_prefix", new=40, past=(64, 100, 64), real=(40, 1, 3), page=16, shared_pages=4),
+    Attention("prefix_written_in_the_same_call", new=32, past=(0, 32, 32), real=(32, 1, 9), page=16, shared_pages=2),
     Attention("one_of_everything", heads=1, kv_heads=1, page=16, spare=0),
+]
+
+# Too slow for every CPU ISA, and only a GPU has schedules that need such sizes.
+LARGE_CASES = [
+    replace(CHUNK, name="caches_outgrow_l2", past=(261,), heads=5, kv_heads=5, total_is_capacity=True, spare=22_000),
+    Attention("many_tiles_for_each_processor", new=390, past=(0,) * 9, heads=16, kv_heads=4, mask="left"),
+    Attention("decode_with_no_split", past=tuple(range(300)), heads=8, kv_heads=8, head_size=32),
+    Attention("decode_with_the_most_splits", past=(70_000,), heads=4, kv_heads=1),
 ]
 
 CASES = {

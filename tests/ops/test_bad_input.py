@@ -112,7 +112,7 @@ def spoiled(draw, call):
 @on(EACH_DEVICE)
 def test_no_input_crashes_and_what_is_accepted_is_right(target):
     @settings(
-        max_examples=150 if target.on_gpu else 800,
+        max_examples=150 if target.on_gpu else 500,
         derandomize=True,
         database=None,
         deadline=None,

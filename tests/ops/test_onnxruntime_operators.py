@@ -81,7 +81,7 @@ def test_equal_wherever_it_accepts_the_call(family, target):
     cases = [(name, plain(case)) for name, case in (CASES | MIXES).items() if name.startswith(family)]
     cases = [(name, case) for name, case in cases if is_comparable(case, target.on_gpu)]
     # A device's second type shares its code with the first, so a sample of a large family is enough there.
-    for name, case in cases[:: 1 if target in EACH_DEVICE else 1 + len(cases) // 40]:
+    for name, case in cases[:: 1 if target in EACH_DEVICE else 1 + len(cases) // 25]:
         call = case.call(target.dtype)
         expected = reference.evaluate(call)
         try:

@@ -61,6 +61,12 @@ def test_isa_that_the_processor_lacks_is_an_error(isa):
         replace(CPU, kernels=isa).session(STEP.call(CPU.dtype).model())
 
 
+@on(gpu_only(EACH_DEVICE))
+def test_unknown_kernel_family_is_an_error(target):
+    with pytest.raises(Exception, match=r"ORT_ATTENTION_GPU_KERNELS.*sm70"):
+        replace(target, kernels="sm70").session(STEP.call(target.dtype).model())
+
+
 @on(EACH_DEVICE)
 @pytest.mark.parametrize("precision", [FP32, FP16, BF16], ids=lambda precision: precision.name)
 @pytest.mark.parametrize(
