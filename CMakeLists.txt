@@ -28,23 +28,17 @@ target_include_directories(oa_core PUBLIC custom_ops)
 
 add_subdirectory(custom_ops/cpu)
 
-# Links neither ONNX Runtime nor Python, so that a host in any language loads the same file.
-add_library(ort_attention MODULE custom_ops/ort/cpu_kernel.cc custom_ops/ort/kernel.cc custom_ops/ort/node.cc
-                                 custom_ops/ort/register.cc)
-target_link_libraries(ort_attention PRIVATE oa_cpu oa_core)
-# nodelete: ONNX Runtime unloads a library with the options that registered it, while sessions may still use it.
-target_link_options(ort_attention PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/custom_ops/ort/exports.map"
-                                          "LINKER:-z,nodelete")
+include(cmake/OperatorLibrary.cmake)
+add_operator_library(ort_attention)
 install(TARGETS ort_attention LIBRARY DESTINATION ort_attention)
 
 include(cmake/ChooseCuda.cmake)
 if(cuda_architectures)
   enable_language(CUDA)
   add_subdirectory(custom_ops/gpu)
-  target_sources(ort_attention PRIVATE custom_ops/ort/gpu_kernel.cc)
-  target_compile_definitions(ort_attention PRIVATE OA_WITH_GPU)
-  target_link_libraries(ort_attention PRIVATE oa_gpu)
+  add_gpu_backend(ort_attention oa_gpu)
 endif()
+include(cmake/Hip.cmake)
 
 if(ORT_ATTENTION_PYTHON)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)

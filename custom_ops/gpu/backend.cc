@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "core/error.h"
+#include "gpu/amd/choose.h"
 #include "gpu/job.h"
 
 namespace oa::gpu {
@@ -47,10 +48,13 @@ Job Describe(const AttentionProblem& p) {
 int Pack(const AttentionProblem& p) { return p.mask.blocks.layouts > 1 ? 1 : p.group(); }
 
 AttentionKernel Choose(const Job& job, const Options& options, const Device& device) {
+  AttentionKernel kernel;
+#ifdef OA_HIP
+  if (options.newest == KernelFamily::kMfma) kernel = ChooseMfmaKernel(job, device);
+#else
   const AttentionProblem& p = job.problem;
   const int64_t rows = CeilDiv<int64_t>(job.Tokens(p.query_length), p.batch) * Pack(p);
   const bool tensor_cores = !p.qk && (p.type != DataType::kFloat32 || options.tf32);
-  AttentionKernel kernel;
 #ifdef OA_WITH_SM90
   if (tensor_cores && options.newest >= KernelFamily::kSm90 && device.capability == 90 && rows > 64) {
     kernel = ChooseSm90Kernel(job);
@@ -59,6 +63,7 @@ AttentionKernel Choose(const Job& job, const Options& options, const Device& dev
   if (!kernel.launch && tensor_cores && options.newest >= KernelFamily::kSm80) {
     kernel = ChooseSm80Kernel(job, device, rows);
   }
+#endif
   return kernel.launch ? kernel : ChoosePortableKernel(job);
 }
 
@@ -145,10 +150,15 @@ Options ReadOptions() {
   const std::string family = Variable("ORT_ATTENTION_GPU_KERNELS"), tf32 = Variable("ORT_ATTENTION_TF32");
   if (family == "portable") {
     options.newest = KernelFamily::kPortable;
+#ifdef OA_HIP
+  } else if (!family.empty() && family != "mfma") {
+    Reject("ORT_ATTENTION_GPU_KERNELS must be mfma or portable, but is ", Quoted(family));
+#else
   } else if (family == "sm80") {
     options.newest = KernelFamily::kSm80;
   } else if (!family.empty() && family != "sm90") {
     Reject("ORT_ATTENTION_GPU_KERNELS must be sm90, sm80 or portable, but is ", Quoted(family));
+#endif
   }
   if (!tf32.empty() && tf32 != "0" && tf32 != "1") Reject("ORT_ATTENTION_TF32 must be 0 or 1, but is ", Quoted(tf32));
   options.tf32 = tf32 != "0";

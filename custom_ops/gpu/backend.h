@@ -7,13 +7,17 @@
 
 namespace oa::gpu {
 
-inline constexpr char kProviderName[] = "CUDAExecutionProvider";
-
 // Each family runs what it can and leaves the rest to the one before it.
-enum class KernelFamily { kPortable, kSm80, kSm90 };
+#ifdef OA_HIP
+inline constexpr char kProviderName[] = "ROCMExecutionProvider";
+enum class KernelFamily { kPortable, kMfma, kNewest = kMfma };
+#else
+inline constexpr char kProviderName[] = "CUDAExecutionProvider";
+enum class KernelFamily { kPortable, kSm80, kSm90, kNewest = kSm90 };
+#endif
 
 struct Options {
-  KernelFamily newest = KernelFamily::kSm90;
+  KernelFamily newest = KernelFamily::kNewest;
   bool tf32 = true;
 };
 

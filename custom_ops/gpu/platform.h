@@ -1,11 +1,17 @@
-// What the portable kernels need of the GPU's language and runtime.
+// What the portable kernels need of the GPU's language and runtime: CUDA's here, and the same for HIP in amd/hip.h.
 #pragma once
-
-#include <cuda_runtime.h>
 
 #include <cstdint>
 
 #define OA_DEVICE __device__ __forceinline__
+
+#ifdef OA_HIP
+#include "gpu/amd/hip.h"
+#else
+#include <cuda_runtime.h>
+
+// A name that the two runtimes share but for its prefix.
+#define OA_RUNTIME(name) cuda##name
 // Lets a kernel refer to its parameter without copying it to local memory.
 #define OA_GRID_CONSTANT __grid_constant__
 
@@ -22,6 +28,12 @@ OA_DEVICE void SyncWave() { __syncwarp(); }
 OA_DEVICE char* SharedMemory() {
   extern __shared__ __align__(16) char shared_memory[];
   return shared_memory;
+}
+
+// Marks where a long kernel may load the fields of its only parameter again. Here they are operands, and cost nothing.
+template <class Parameter>
+OA_DEVICE const Parameter& Reread(const Parameter& parameter) {
+  return parameter;
 }
 
 // From Hopper on, a kernel is launched while the one before it still runs. Every kernel calls this before it touches
@@ -56,3 +68,4 @@ OA_DEVICE uint32_t PackBFloat16s(float low, float high) {
 }
 
 }  // namespace oa::gpu
+#endif

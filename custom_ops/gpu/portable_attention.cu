@@ -22,24 +22,28 @@ struct Shared {
   alignas(16) float queries[1];  // [kRows][QueryPitch]
 };
 
+static_assert(sizeof(Shared) + sizeof(float) * kRows * (kMaxHeadSize + 4) <= 64 << 10, "AMD's LDS must hold a block");
+
 OA_SHARED int QueryPitch(const AttentionProblem& p) { return RoundUp(p.head_size, kSlab) + 4; }
 
 template <class T>
 class PortableBlock {
  public:
   OA_DEVICE PortableBlock(const Job& job, const QueryTile& tile)
-      : job_(job), p_(job.problem), tile_(tile), row_(tile.Row(job, index_)) {}
+      : job_(job), tile_(tile), row_(tile.Row(job, index_)) {}
 
   OA_DEVICE void Run() {
+    const Job& job = Reread(job_);
+    const AttentionProblem& p = job.problem;
     if (threadIdx.x == 0) shared_.table.faulty = tile_.sequence.fault != SequenceFault::kNone;
-    float* query = shared_.queries + index_ * QueryPitch(p_);
-    TransformQuery<T>(job_, tile_, index_, {kLanes, lane_}, RoundUp(p_.head_size, kSlab),
+    float* query = shared_.queries + index_ * QueryPitch(p);
+    TransformQuery<T>(job, tile_, index_, {kLanes, lane_}, RoundUp(p.head_size, kSlab),
                       [&](int channel, const Chunk& chunk) { StoreChunk(query + channel, kChunk, true, chunk); });
     ForEachSpan(
         [&](int span, int first_key, float (&scores)[kPerLane], uint64_t) { Accumulate(span, first_key, scores); });
     const Partials::Softmax softmax = {row_.real ? max_ : -INFINITY, Sum()};
     Finish(softmax);
-    if (p_.qk) WriteQk(softmax);
+    if (p.qk) WriteQk(softmax);
   }
 
  private:
@@ -52,15 +56,14 @@ class PortableBlock {
   template <class Use>
   OA_DEVICE void ForEachSpan(Use use) {
     SpanTable& table = shared_.table;
-    const Scanner<BlockSync> scanner = {job_, tile_, table, static_cast<int>(threadIdx.x), kThreads, {}};
-    SpanRun run = SpansOf(job_, tile_);
+    SpanRun run = SpansOf(Reread(job_), tile_);
     do {
       __syncthreads();
-      scanner.Scan(run);
+      Scanner<BlockSync>{Reread(job_), tile_, table, static_cast<int>(threadIdx.x), kThreads, {}}.Scan(run);
       for (int span = 0; span < run.InRound(); ++span) {
         if (!table.live[span]) continue;
         const int first_key = run.FirstKey(span);
-        const uint64_t visible = VisibleBits(job_, tile_, index_, first_key, table.live[span],
+        const uint64_t visible = VisibleBits(Reread(job_), tile_, index_, first_key, table.live[span],
                                              [&](int block_row) { return table.listed[block_row][span]; });
         float scores[kPerLane] = {};
         Multiply(span, first_key, scores);
@@ -73,20 +76,22 @@ class PortableBlock {
 
   OA_DEVICE void LoadSlab(const CacheView& cache, const QuantScale& scale, int channels, int first_channel, int span,
                           int first_key) {
+    const Job& job = Reread(job_);
+    const AttentionProblem& p = job.problem;
     __syncthreads();
     for (int i = threadIdx.x; i < kSpan * kSlab / kChunk; i += kThreads) {
       const int key = i / (kSlab / kChunk), offset = i % (kSlab / kChunk) * kChunk, channel = first_channel + offset;
       Chunk chunk = {};
       if (shared_.table.live[span] >> key & 1) {
-        const CacheSlot slot = shared_.table.Slot(p_.cache, tile_, span, first_key, key / kPageRun);
+        const CacheSlot slot = shared_.table.Slot(p.cache, tile_, span, first_key, key / kPageRun);
         const char* row = cache.Row(slot.block, tile_.kv_head, slot.row + key % kPageRun);
-        if (p_.cache.type == p_.type) {
-          chunk = LoadChunk(reinterpret_cast<const T*>(row) + channel, channels - channel, job_.whole_cache);
+        if (p.cache.type == p.type) {
+          chunk = LoadChunk(reinterpret_cast<const T*>(row) + channel, channels - channel, job.whole_cache);
         } else {
 #pragma unroll
           for (int j = 0; j < kChunk; ++j) {
             const int at = channel + j;
-            if (at < channels) chunk.values[j] = Decode(p_.cache.type, row, at) * scale.At(tile_.kv_head, at);
+            if (at < channels) chunk.values[j] = Decode(p.cache.type, row, at) * scale.At(tile_.kv_head, at);
           }
         }
       }
@@ -96,10 +101,11 @@ class PortableBlock {
   }
 
   OA_DEVICE void Multiply(int span, int first_key, float (&scores)[kPerLane]) {
-    const float* query = shared_.queries + index_ * QueryPitch(p_);
-    for (int base = 0; base < p_.head_size; base += kSlab) {
-      LoadSlab(p_.cache.key, p_.cache.key_scale, p_.head_size, base, span, first_key);
-      for (int channel = 0; channel < Min(kSlab, p_.head_size - base); channel += 4) {
+    const AttentionProblem& p = Reread(job_).problem;
+    const float* query = shared_.queries + index_ * QueryPitch(p);
+    for (int base = 0; base < p.head_size; base += kSlab) {
+      LoadSlab(p.cache.key, p.cache.key_scale, p.head_size, base, span, first_key);
+      for (int channel = 0; channel < Min(kSlab, p.head_size - base); channel += 4) {
         const auto q = Vector<float, 4>::Load(query + base + channel);
 #pragma unroll
         for (int j = 0; j < kPerLane; ++j) {
@@ -111,22 +117,24 @@ class PortableBlock {
   }
 
   OA_DEVICE void Adjust(int first_key, uint64_t visible, float (&scores)[kPerLane]) const {
+    const AttentionProblem& p = Reread(job_).problem;
     const T* bias =
-        static_cast<const T*>(p_.bias.data) + p_.bias.Offset(tile_.entry, row_.head, row_.query, p_.lengths.total);
+        static_cast<const T*>(p.bias.data) + p.bias.Offset(tile_.entry, row_.head, row_.query, p.lengths.total);
 #pragma unroll
     for (int j = 0; j < kPerLane; ++j) {
       const int key = lane_ + j * kLanes;
       float score = -INFINITY;
       if (visible >> key & 1) {
-        score = scores[j] * p_.scale;
-        if (p_.softcap > 0) score = p_.softcap * tanhf(score / p_.softcap);
-        if (p_.bias.data) score += ToFloat(bias[first_key + key]);
+        score = scores[j] * p.scale;
+        if (p.softcap > 0) score = p.softcap * tanhf(score / p.softcap);
+        if (p.bias.data) score += ToFloat(bias[first_key + key]);
       }
       scores[j] = score;
     }
   }
 
   OA_DEVICE void Accumulate(int span, int first_key, const float (&scores)[kPerLane]) {
+    const AttentionProblem& p = Reread(job_).problem;
     float max = max_;
 #pragma unroll
     for (float score : scores) max = fmaxf(max, score);
@@ -141,8 +149,8 @@ class PortableBlock {
       sum_ += weight;
     }
 #pragma unroll 1
-    for (int slab = 0; slab * kSlab < p_.value_head_size; ++slab) {
-      LoadSlab(p_.cache.value, p_.cache.value_scale, p_.value_head_size, slab * kSlab, span, first_key);
+    for (int slab = 0; slab * kSlab < p.value_head_size; ++slab) {
+      LoadSlab(p.cache.value, p.cache.value_scale, p.value_head_size, slab * kSlab, span, first_key);
       float sums[kPerLane] = {};
 #pragma unroll 8
       for (int key = 0; key < kSpan; ++key) {
@@ -154,45 +162,48 @@ class PortableBlock {
       // Only constant indices keep the sums in registers.
 #pragma unroll
       for (int i = 0; i < kMaxHeadSize / kLanes; ++i) {
-        if (i / kPerLane == slab) values_[i] = values_[i] * decay + sums[i % kPerLane];
+        values_[i] = i / kPerLane == slab ? values_[i] * decay + sums[i % kPerLane] : values_[i];
       }
     }
   }
 
   OA_DEVICE void Finish(Partials::Softmax softmax) const {
+    const Job& job = Reread(job_);
+    const AttentionProblem& p = job.problem;
     if (!row_.exists) return;
-    const bool whole = job_.tiling.splits == 1;
-    const int64_t partial = tile_.PartialIndex(job_, row_);
-    const float factor = whole ? Normaliser<T>(p_, row_.head, softmax) : 1;
-    if (!whole && lane_ == 0) job_.partials.softmax[partial] = softmax;
+    const bool whole = job.tiling.splits == 1;
+    const int64_t partial = tile_.PartialIndex(job, row_);
+    const float factor = whole ? Normaliser<T>(p, row_.head, softmax) : 1;
+    if (!whole && lane_ == 0) job.partials.softmax[partial] = softmax;
 #pragma unroll
     for (int i = 0; i < kMaxHeadSize / kLanes; ++i) {
       const int channel = lane_ + i * kLanes;
-      if (channel >= p_.value_head_size) continue;
+      if (channel >= p.value_head_size) continue;
       const float value = (row_.real ? values_[i] : 0) * factor;
       if (whole) {
-        tile_.Output<T>(p_, row_)[channel] = FromFloat<T>(value);
+        tile_.Output<T>(p, row_)[channel] = FromFloat<T>(value);
       } else {
-        job_.partials.values[partial * job_.partials.width + channel] = value;
+        job.partials.values[partial * job.partials.width + channel] = value;
       }
     }
   }
 
   // A second pass, because the weights need the row's final sum. A lane writes the same keys both times.
   OA_DEVICE void WriteQk(Partials::Softmax softmax) {
-    T* qk = static_cast<T*>(p_.qk) +
-            ((int64_t{tile_.entry} * p_.heads + row_.head) * p_.query_length + row_.query) * p_.lengths.total;
-    for (int key = lane_; row_.exists && key < p_.lengths.total; key += kLanes) {
+    const AttentionProblem& p = Reread(job_).problem;
+    T* qk = static_cast<T*>(p.qk) +
+            ((int64_t{tile_.entry} * p.heads + row_.head) * p.query_length + row_.query) * p.lengths.total;
+    for (int key = lane_; row_.exists && key < p.lengths.total; key += kLanes) {
       qk[key] = FromFloat<T>(shared_.table.faulty ? NAN : 0);
     }
-    const float factor = Normaliser<T>(p_, row_.head, softmax);
+    const float factor = Normaliser<T>(p, row_.head, softmax);
     ForEachSpan([&](int, int first_key, float (&scores)[kPerLane], uint64_t visible) {
 #pragma unroll
       for (int j = 0; j < kPerLane; ++j) {
         const int key = lane_ + j * kLanes;
         if (!row_.real || !(visible >> key & 1)) continue;
         const float weight = expf(scores[j] - FiniteMax(softmax.max)) * factor;
-        qk[first_key + key] = FromFloat<T>(p_.qk_mode == QkOutput::kScores ? scores[j] : weight);
+        qk[first_key + key] = FromFloat<T>(p.qk_mode == QkOutput::kScores ? scores[j] : weight);
       }
     });
   }
@@ -201,7 +212,6 @@ class PortableBlock {
   const int lane_ = threadIdx.x % kLanes;
   Shared& shared_ = *reinterpret_cast<Shared*>(SharedMemory());
   const Job& job_;
-  const AttentionProblem& p_;
   const QueryTile& tile_;
   const TileRow row_;
   float max_ = -INFINITY;

@@ -12,7 +12,9 @@ OA_DEVICE int FindEntry(int batch, int64_t value, Start start) {
   int low = 0;
   for (int high = batch; high - low > 1;) {
     const int middle = (low + high) / 2;
-    (start(middle) <= value ? low : high) = middle;
+    const bool reached = start(middle) <= value;
+    low = reached ? middle : low;
+    high = reached ? high : middle;
   }
   return low;
 }

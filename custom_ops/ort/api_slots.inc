@@ -10,6 +10,7 @@ OA_API(60, OrtStatus*, GetTensorElementType, (const OrtTensorTypeAndShapeInfo*, 
 OA_API(61, OrtStatus*, GetDimensionsCount, (const OrtTensorTypeAndShapeInfo*, size_t*))
 OA_API(62, OrtStatus*, GetDimensions, (const OrtTensorTypeAndShapeInfo*, int64_t*, size_t))
 OA_API(65, OrtStatus*, GetTensorTypeAndShape, (const OrtValue*, OrtTensorTypeAndShapeInfo**))
+OA_API(72, OrtStatus*, MemoryInfoGetId, (const OrtMemoryInfo*, int*))
 OA_API(75, OrtStatus*, AllocatorAlloc, (OrtAllocator*, size_t, void**))
 OA_API(76, OrtStatus*, AllocatorFree, (OrtAllocator*, void*))
 OA_API(77, OrtStatus*, AllocatorGetInfo, (const OrtAllocator*, const OrtMemoryInfo**))

@@ -1,15 +1,17 @@
 // Runs a node on ONNX Runtime's GPU provider, on its stream and without synchronising.
 #include "gpu/backend.h"
+#include "gpu/runtime.h"
 #include "ort/kernel.h"
+#include "ort/plugin/name.h"
 
 namespace oa::ort {
 namespace {
 
-class GpuKernel final : public Kernel {
+class GpuKernel : public Kernel {
  public:
   using Kernel::Kernel;
 
- private:
+ protected:
   class GpuCall final : public ContextCall {
    public:
     GpuCall(const GpuKernel& kernel, OrtKernelContext* context)
@@ -43,8 +45,30 @@ class GpuKernel final : public Kernel {
   const gpu::Options options_ = gpu::ReadOptions();
 };
 
+// Under our own provider. Its stream is the neighbour's; if that offers none, the work of the two is ordered by
+// waiting.
+class PluginKernel final : public GpuKernel {
+ public:
+  using GpuKernel::GpuKernel;
+
+ private:
+  void Run(OrtKernelContext* context) const override {
+    const OrtMemoryInfo* memory = nullptr;
+    int device = 0;
+    void* stream = nullptr;
+    api_.Check(api_.AllocatorGetInfo(allocator_, &memory));
+    api_.Check(api_.MemoryInfoGetId(memory, &device));
+    api_.Check(api_.KernelContext_GetGPUComputeStream(context, &stream));
+    gpu::UseDevice(device);
+    if (!stream) gpu::AwaitDevice();
+    GpuKernel::Run(context);
+    if (!stream) gpu::AwaitStream(stream);
+  }
+};
+
 }  // namespace
 
 const Provider kGpuProvider = {gpu::kProviderName, CreateKernel<GpuKernel>};
+const Provider kPluginProvider = {plugin::kProviderName, CreateKernel<PluginKernel>};
 
 }  // namespace oa::ort

@@ -66,6 +66,7 @@ std::unique_ptr<Kernel> CreateKernel(const OrtApi* api, const OrtKernelInfo* inf
 }
 
 extern const Provider kCpuProvider;
-extern const Provider kGpuProvider;  // only in a build with a GPU backend
+extern const Provider kGpuProvider;     // only in a build with a GPU backend
+extern const Provider kPluginProvider;  // likewise
 
 }  // namespace oa::ort

@@ -63,6 +63,9 @@ std::deque<CustomOp> ListOps() {
 #ifdef OA_WITH_GPU
   providers.push_back(&kGpuProvider);
 #endif
+#ifdef OA_WITH_PLUGIN
+  providers.push_back(&kPluginProvider);
+#endif
   std::deque<CustomOp> ops;
   for (const Provider* provider : providers) {
     for (const OperatorSchema* schema : AllSchemas()) {

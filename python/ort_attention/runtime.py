@@ -17,7 +17,7 @@ from ort_attention.files import save_model
 from ort_attention.files.save import ONE_FILE_BYTES, serialize
 from ort_attention.files.tensors import LARGE_BYTES, FileTensor, all_tensors, weight_bytes
 from ort_attention.installation import CUDA_PROVIDER, onnxruntime, overlap_problem, version_of
-from ort_attention.library import get_library_path, register
+from ort_attention.library import get_library_path, register_operators
 
 DEVICES = ("cpu", "cuda")
 
@@ -79,7 +79,7 @@ def create_session(model: ir.Model, options: Any, device: str = "cpu", *, cuda_g
     if device == "cuda":
         check_cuda()
         providers.insert(0, (CUDA_PROVIDER, {"enable_cuda_graph": str(int(cuda_graph))}))
-    source, keep = loadable(model, register(options))
+    source, keep = loadable(model, register_operators(options))
     session = onnxruntime().InferenceSession(source, options, providers=providers, enable_fallback=False)
     session.files = keep
     if device == "cuda":

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ort_attention import runtime
+from ort_attention import plugin, runtime
+from ort_attention.errors import InputError
 from ort_attention.files import ModelSource, as_model
 from ort_attention.fusing import fuse
 from ort_attention.installation import CUDA_PROVIDER, onnxruntime
-from ort_attention.library import register
+from ort_attention.library import get_library_path, register_operators
 from ort_attention.stamp import VERSION_KEY
 
 
@@ -19,7 +20,7 @@ class InferenceSession(onnxruntime().InferenceSession):  # type: ignore[misc]
     """Registers the operators, fuses the model in memory unless it is fused already, and acts like ONNX Runtime's.
 
     `report` says what was fused, or is None if nothing had to be. If the CUDA provider is asked for and cannot run
-    our nodes, that is an error, not a fall back to the CPU.
+    our nodes, that is an error, not a fall back to the CPU. If MIGraphX is asked for, our own provider goes before it.
     """
 
     def __init__(
@@ -36,7 +37,14 @@ class InferenceSession(onnxruntime().InferenceSession):  # type: ignore[misc]
         if wants_cuda:
             runtime.check_cuda()
             kwargs["enable_fallback"] = False
-        options = register(sess_options or onnxruntime().SessionOptions())
+        options = register_operators(sess_options or onnxruntime().SessionOptions())
+        chosen = plugin.normalise(providers, provider_options)
+        if plugin.ROCM_PROVIDER in chosen or plugin.MIGRAPHX_PROVIDER in chosen:
+            get_library_path("hip")
+        if plugin.is_needed(chosen):
+            plugin.add_providers(options, get_library_path(), chosen)
+            providers = provider_options = None
+            kwargs["enable_fallback"] = False
 
         model = as_model(path_or_bytes)
         self.report = None
@@ -55,6 +63,8 @@ class InferenceSession(onnxruntime().InferenceSession):  # type: ignore[misc]
             runtime.check_started_on_cuda(self)
 
     def set_providers(self, providers: Sequence[Any] | None = None, provider_options: Any = None) -> None:
+        if plugin.is_needed(plugin.normalise(providers, provider_options)):
+            raise InputError(f"{plugin.PROVIDER} cannot be added to a session; create a new one with these providers")
         if wants_cuda := _names_cuda(providers):
             runtime.check_cuda()
         super().set_providers(providers, provider_options)

@@ -14,11 +14,12 @@ from onnx import helper, numpy_helper
 
 from ort_attention.bench.workloads import Array
 from ort_attention.installation import onnxruntime
-from ort_attention.library import DOMAIN, OPSET, register
+from ort_attention.library import DOMAIN, OPSET, register_operators
 from ort_attention.runtime import quiet_options
 
 ORT_DOMAIN = "com.microsoft"
 _ALIGNMENT = 64  # as ONNX Runtime aligns its own tensors
+_HUGE_PAGE = 2 << 20  # NumPy asks for these from 4 MiB on, and the limits are measured on them
 
 
 def _onnx_type(array: Array) -> int:
@@ -35,8 +36,9 @@ class Chain:
 
     def input(self, values: Array) -> str:
         """A graph input with its own copy of the values."""
-        memory = np.empty(values.nbytes + _ALIGNMENT, np.uint8)
-        start = -memory.ctypes.data % _ALIGNMENT
+        alignment = _HUGE_PAGE if values.nbytes >= _HUGE_PAGE // 2 else _ALIGNMENT
+        memory = np.empty(values.nbytes + 2 * alignment, np.uint8)
+        start = -memory.ctypes.data % alignment
         name = f"input{len(self._inputs)}"
         self._inputs[name] = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
         self._inputs[name][...] = values
@@ -68,7 +70,7 @@ class Chain:
         return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
 
     def start(self, threads: int) -> None:
-        options = register(quiet_options(threads))
+        options = register_operators(quiet_options(threads))
         # Otherwise this session's idle threads would take cores from the contender that runs next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime().InferenceSession(self._model(), options, ["CPUExecutionProvider"])

@@ -1,0 +1,30 @@
+# The library that ONNX Runtime loads. There is one for the CPU and CUDA, and another for the CPU and HIP.
+set(ORT_ATTENTION_ORT_HEADERS "" CACHE PATH "Where ONNX Runtime's headers are; makes a GPU build a plugin provider too")
+
+# Links neither ONNX Runtime nor Python, so that a host in any language loads the same file.
+function(add_operator_library target)
+  set(ort ${PROJECT_SOURCE_DIR}/custom_ops/ort)
+  add_library(${target} MODULE ${ort}/cpu_kernel.cc ${ort}/kernel.cc ${ort}/node.cc ${ort}/register.cc)
+  target_link_libraries(${target} PRIVATE oa_cpu oa_core)
+  # nodelete: ONNX Runtime unloads a library with the options that registered it, while sessions may still use it.
+  target_link_options(${target} PRIVATE "LINKER:--version-script=${ort}/exports.map" "LINKER:-z,nodelete")
+endfunction()
+
+function(add_gpu_backend target backend)
+  set(ort ${PROJECT_SOURCE_DIR}/custom_ops/ort)
+  target_sources(${target} PRIVATE ${ort}/gpu_kernel.cc)
+  target_compile_definitions(${target} PRIVATE OA_WITH_GPU)
+  target_link_libraries(${target} PRIVATE ${backend})
+  if(NOT ORT_ATTENTION_ORT_HEADERS)
+    return()
+  endif()
+  find_path(ort_headers onnxruntime_ep_c_api.h PATHS ${ORT_ATTENTION_ORT_HEADERS} NO_DEFAULT_PATH NO_CACHE
+            PATH_SUFFIXES include include/onnxruntime include/onnxruntime/core/session)
+  if(NOT ort_headers)
+    message(FATAL_ERROR "ORT_ATTENTION_ORT_HEADERS must hold the headers of ONNX Runtime 1.23 or later, "
+                        "but ${ORT_ATTENTION_ORT_HEADERS} has no onnxruntime_ep_c_api.h")
+  endif()
+  target_sources(${target} PRIVATE ${ort}/plugin/factory.cc ${ort}/plugin/memory.cc ${ort}/plugin/provider.cc)
+  target_include_directories(${target} SYSTEM PRIVATE ${ort_headers})
+  target_compile_definitions(${target} PRIVATE OA_WITH_PLUGIN OA_VERSION="${PROJECT_VERSION}")
+endfunction()

@@ -1,0 +1,51 @@
+// ONNX Runtime as the plugin provider sees it, through the official headers.
+#pragma once
+
+#include <onnxruntime_c_api.h>
+
+#include "gpu/runtime.h"
+#include "ort/api.h"
+#include "ort/plugin/name.h"
+
+namespace oa::plugin {
+
+// The first release with plugin providers. We use nothing newer, whichever headers we were built with.
+inline constexpr uint32_t kApiVersion = 23;
+
+class Host {
+ public:
+  explicit Host(const OrtApi* table)
+      : api(*table), ep(*table->GetEpApi()), errors_(reinterpret_cast<const ort::OrtApi*>(table)) {}
+
+  void Check(OrtStatus* status) const { errors_.Check(reinterpret_cast<ort::OrtStatus*>(status)); }
+
+  // Runs `body`, and turns what it throws into a status.
+  template <class Body>
+  OrtStatus* Guard(Body&& body) const noexcept {
+    return reinterpret_cast<OrtStatus*>(errors_.Guard(kProviderName, body));
+  }
+
+  const OrtApi& api;
+  const OrtEpApi& ep;
+
+ private:
+  const ort::Api errors_;
+};
+
+// Makes a GPU the thread's current one for a while.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int index) : previous_(gpu::UseDevice(index)) {}
+  DeviceScope(const DeviceScope&) = delete;
+  ~DeviceScope() {
+    try {
+      gpu::UseDevice(previous_);
+    } catch (const Error&) {  // the device has failed, and its next use says so
+    }
+  }
+
+ private:
+  const int previous_;
+};
+
+}  // namespace oa::plugin

@@ -1,0 +1,7 @@
+#pragma once
+
+namespace oa::plugin {
+
+inline constexpr char kProviderName[] = "OrtAttentionExecutionProvider";
+
+}  // namespace oa::plugin

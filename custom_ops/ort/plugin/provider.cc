@@ -1,0 +1,51 @@
+#include "ort/plugin/provider.h"
+
+#include <cstring>
+#include <vector>
+
+#include "core/operator.h"
+#include "ort/plugin/memory.h"
+
+namespace oa::plugin {
+
+Provider::Provider(const Host& host, int device) : OrtEp{}, host_(host), device_(device) {
+  ort_version_supported = kApiVersion;
+  GetName = [](const OrtEp*) noexcept -> const char* { return kProviderName; };
+  GetCapability = [](OrtEp* base, const OrtGraph* graph, OrtEpGraphSupportInfo* claims) noexcept {
+    const auto& self = *static_cast<Provider*>(base);
+    return self.host_.Guard([&] { self.ClaimNodes(graph, claims); });
+  };
+  CreateAllocator = [](OrtEp* base, const OrtMemoryInfo* info, OrtAllocator** allocator) noexcept {
+    const Host& host = static_cast<Provider*>(base)->host_;
+    return host.Guard([&] { *allocator = new Allocator(host, info, /*recycles=*/true); });
+  };
+  // ONNX Runtime calls OnRunEnd, on the same thread, exactly if OnRunStart succeeded.
+  OnRunStart = [](OrtEp* base, const OrtRunOptions*) noexcept {
+    auto& self = *static_cast<Provider*>(base);
+    return self.host_.Guard([&] {
+      gpu::UseDevice(self.device_);
+      self.running_.lock();
+    });
+  };
+  OnRunEnd = [](OrtEp* base, const OrtRunOptions*, bool) noexcept {
+    auto& self = *static_cast<Provider*>(base);
+    const std::lock_guard turn(self.running_, std::adopt_lock);
+    return self.host_.Guard(gpu::AwaitDevice);
+  };
+}
+
+// Also those of a type that has no kernel: an error is better than a neighbour that misreads them.
+void Provider::ClaimNodes(const OrtGraph* graph, OrtEpGraphSupportInfo* claims) const {
+  size_t count = 0;
+  host_.Check(host_.api.Graph_GetNumNodes(graph, &count));
+  if (count == 0) return;
+  std::vector<const OrtNode*> nodes(count);
+  host_.Check(host_.api.Graph_GetNodes(graph, nodes.data(), count));
+  for (const OrtNode* node : nodes) {
+    const char* domain = nullptr;
+    host_.Check(host_.api.Node_GetDomain(node, &domain));
+    if (std::strcmp(domain, kDomain) == 0) host_.Check(host_.ep.EpGraphSupportInfo_AddSingleNode(claims, node));
+  }
+}
+
+}  // namespace oa::plugin

@@ -1,0 +1,36 @@
+"""The case table, the random mixes and bad values, through the plugin provider."""
+
+import pytest
+
+from tests.amd.targets import IS_EMULATED, KERNELS, NEIGHBOURS, PRECISIONS, on_plugin, target
+from tests.ops import test_bad_input
+from tests.ops.bad_calls import BAD_VALUES
+from tests.ops.cases import CASES
+from tests.ops.inputs import prepared
+from tests.ops.mixes import MIXES
+
+
+def rows(names, neighbour=None):
+    """Emulation is slow, so there the cases take the three types in turn. The smoke cases take all."""
+    for index, name in enumerate(names):
+        smoke = name in CASES and CASES[name].smoke
+        for turn, precision in enumerate(PRECISIONS):
+            for offset, kernels in enumerate(KERNELS):
+                if smoke or not IS_EMULATED or (index + offset) % len(PRECISIONS) == turn:
+                    where = target(kernels, precision, neighbour)
+                    yield pytest.param(name, where, id=f"{name}-{where}", marks=[pytest.mark.smoke] * smoke)
+
+
+@on_plugin(("name", "where"), [row for neighbour in (None, *NEIGHBOURS) for row in rows(CASES, neighbour)])
+def test_case(name, where):
+    where.check(*prepared(CASES[name], where.dtype), label=name)
+
+
+@on_plugin(("name", "where"), list(rows(MIXES)))
+def test_mix(name, where):
+    where.check(*prepared(MIXES[name], where.dtype), label=str(MIXES[name]))
+
+
+@on_plugin(("name", "kernels"), [(name, kernels) for name in BAD_VALUES for kernels in KERNELS])
+def test_wrong_value_on_the_device_gives_nan(name, kernels):
+    test_bad_input.test_wrong_value_on_the_device_gives_nan(name, target(kernels))
