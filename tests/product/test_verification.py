@@ -39,7 +39,7 @@ TWISTS = {
 }
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("twist", TWISTS)
 def test_a_twist_in_the_last_layer_is_found_without_the_weights(monkeypatch, twist, dtype):
     monkeypatch.setattr(checker, "WHOLE_MODEL_BYTES", 0)
@@ -107,6 +107,17 @@ def image_model(activation):
 def test_the_size_of_an_image_is_found():
     assert verify_models(image_model("Relu"), image_model("Relu")).status == "equal"
     assert verify_models(image_model("Relu"), image_model("Abs")).status == "different"
+
+
+def test_a_model_that_takes_only_a_batch_of_one_still_gets_a_whole_prompt():
+    text = """g (float[batch, n, 2] x) => (float[1, n, 2] y) <int64[3] s = {1, 0, 2}>
+        { r = Reshape(x, s)  y = Softmax<axis = 1>(r) }"""
+    assert "prompt of 13" in [check.name for check in verify_models(text_model(text), text_model(text)).checks]
+
+
+def test_inputs_and_outputs_of_other_names_are_paired_by_order():
+    first = text_model("g (float[n] x) => (float[n] y) { y = Relu(x) }")
+    assert verify_models(first, text_model("g (float[n] a) => (float[n] b) { b = Relu(a) }")).status == "equal"
 
 
 def test_given_inputs_where_none_can_be_made_up(command, tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterable
 
@@ -19,7 +20,7 @@ from ort_attention.verification.isolate import isolate_layers
 from ort_attention.verification.judge import Judge, quantised_presents
 from ort_attention.verification.results import Check, Verification
 from ort_attention.verification.runners import ReferenceRunner
-from ort_attention.verification.steps import PROMPT_LENGTHS, Plan
+from ort_attention.verification.steps import Plan
 
 Progress = Callable[[str], None]
 
@@ -59,7 +60,7 @@ def verify_models(
 
     # The scales of a quantised cache fit the real activations, not noise.
     same_cache = quantised_presents(Signature(models[0])) == quantised_presents(Signature(models[1]))
-    if same_cache and any(map(our_nodes, models)) and (layers := isolate_layers(*models)):
+    if same_cache and (layers := isolate_layers(*models)):
         compare(layers, Limit.LAYERS)
     if not result.checks:
         result.notes.clear()  # whatever stopped the layers is found again, if it matters
@@ -67,7 +68,8 @@ def verify_models(
     elif is_rewrite and weight_bytes(original) > WHOLE_MODEL_BYTES:
         result.note("the model is large, so its layers were compared one by one; 'verify' also runs it whole")
     elif not result.failures:
-        compare(models, Limit.AFTER_LAYERS if is_rewrite or _same_weights(*models) else Limit.MODEL)
+        derived = is_rewrite or (any(map(our_nodes, models)) and _same_weights(*models))
+        compare(models, Limit.AFTER_LAYERS if derived else Limit.MODEL)
     return result
 
 
@@ -121,12 +123,12 @@ class _MadeUpCalls:
     def run(self) -> None:
         plan, result = self._plan, self._result
         is_first_scope = all(check.scope == self._judge.scope for check in result.checks)
-        groups = list(dict.fromkeys(tuple(plan.short_steps(length)) for length in PROMPT_LENGTHS))
-        done = next(filter(None, ([step for step in group if self._compare(step)] for group in groups)), [])
+        done = next(filter(None, (list(filter(self._compare, group)) for group in plan.short_steps())), [])
         if not result.checks:
             result.note(f"no made-up inputs suit the first model ({self._judge.refusal}); pass some with --inputs")
-        if not done or result.failures or not set(done) <= set(groups[0]):
+        if not done or result.failures or not plan.is_text(done[0]):
             return
+        done += self._first_accepted([plan.single_token()])
         done += self._first_accepted(plan.long_pasts())
         if is_first_scope:
             done += self._first_accepted(plan.long_prompts(self._bytes_per_token))  # the costliest call of all
@@ -136,7 +138,7 @@ class _MadeUpCalls:
 
     def _first_accepted(self, groups: Iterable[list[Step]]) -> list[Step]:
         """Runs the first group whose first step the original accepts. Returns the steps that were compared."""
-        for first, *others in groups:
+        for first, *others in filter(None, groups):
             if self._compare(first):
                 return [first, *filter(self._compare, others)]
         return []
@@ -150,4 +152,5 @@ class _MadeUpCalls:
             return False
         self._result.checks += (checks := self._judge.compare(feeds, in_place_too=True))
         self._bytes_per_token = self._bytes_per_token or self._judge.output_bytes / (step.batch * step.new)
-        return bool(checks)
+        # Tracing often bakes in a batch of one, whatever the shapes say.
+        return bool(checks) or (step.batch > 1 and self._compare(dataclasses.replace(step, batch=1)))

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_attention.errors import InputError
-from ort_attention.graphs import constant_of
+from ort_attention.graphs import attribute, constant_of
 from ort_attention.signature import Axis, Input, Role, Signature
 from ort_attention.verification.compare import Arrays
 
@@ -37,12 +37,18 @@ class Step:
     batch: int = 2
     padding: Padding = Padding.NONE
     windows: tuple[int, ...] = ()  # keys at the edges of these get extra weight
+    extent: int = 0  # of an image or a spectrogram
     uneven: bool = False  # whether dimensions of unknown meaning get different sizes
 
     def __str__(self) -> str:
         phase = f"prompt of {self.new}" if not self.past else f"{self.new} after {self.past}"
         phase = f"decode after {self.past}" if self.past and self.new == 1 else phase
-        return ", ".join(filter(None, [phase, self.padding.value, "uneven sizes" * self.uneven]))
+        return ", ".join(
+            filter(
+                None,
+                [phase, f"size {self.extent}" * bool(self.extent), self.padding.value, "uneven sizes" * self.uneven],
+            )
+        )
 
 
 @dataclass(frozen=True)
@@ -93,7 +99,7 @@ class FeedMaker:
         for entry in self._inputs:
             for index, (dim, axis) in enumerate(zip(entry.dims, entry.axes, strict=True)):
                 if isinstance(dim, str) and axis is None and dim not in sizes:
-                    sizes[dim] = _size_from_reader(entry, index) or step.new + 2 * len(sizes) * step.uneven
+                    sizes[dim] = _size_from_reader(entry, index, step.extent) or step.new + 2 * len(sizes) * step.uneven
         return sizes
 
     def _keep(self, step: Step, batch: int, total: int) -> np.ndarray:
@@ -189,12 +195,23 @@ def table_rows(value: ir.Value) -> int | None:
     return min(filter(None, sizes), default=None)
 
 
-def _size_from_reader(entry: Input, index: int) -> int | None:
+def convolution_of(value: ir.Value) -> ir.Node | None:
+    for node, index in value.uses():
+        if node.op_type == "Conv" and index == 0:
+            return node
+        if node.op_type == "Cast" and (found := convolution_of(node.outputs[0])):
+            return found
+    return None
+
+
+def _size_from_reader(entry: Input, index: int, extent: int) -> int | None:
     """The channels of an image or a spectrogram, or the width of a hidden state, from the weight that meets them."""
+    if convolution := convolution_of(entry.value):
+        weight = constant_of(convolution.inputs[1])
+        channels = 3 if weight is None else weight.shape.numpy()[1] * attribute(convolution, "group", 1)
+        return channels if index == 1 else extent
     for node, position in entry.value.uses():
-        weight = constant_of(node.inputs[1]) if position == 0 and len(node.inputs) > 1 else None
-        if weight is not None and node.op_type == "Conv" and index == 1:
-            return weight.shape.numpy()[1] * (node.attributes.get_int("group") or 1)
-        if weight is not None and node.op_type == "MatMul" and index == len(entry.dims) - 1:
+        weight = constant_of(node.inputs[1]) if node.op_type == "MatMul" and position == 0 else None
+        if weight is not None and index == len(entry.dims) - 1:
             return weight.shape.numpy()[0]
     return 3 if "channel" in str(entry.dims[index]) else None

@@ -6,6 +6,7 @@ do not grow from layer to layer, and attention sees strong, varied scores whatev
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,12 +14,13 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from ort_attention.files.tensors import same_content
-from ort_attention.graphs import Editor, attribute, constant_of, our_nodes, tidy
+from ort_attention.graphs import Editor, attribute, constant_of, tidy
 
 _NOISE_ROWS = 61
 _NOISE_TABLES = 4  # of each width, so that Q, K and V differ
 _SMALLEST_WEIGHT = 16  # narrower products compute angles or positions
-_SAMPLED_CHANNELS = 16  # of an activation that no fused node contributes to
+_SAMPLED_CHANNELS = 16  # of an activation that no attention contributes to
+_ATTENTION = re.compile("Attention|Rotary|Softmax")
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def isolate_layers(*originals: ir.Model) -> list[ir.Model] | None:
     if not names or min(model.opset_imports.get("", 0) for model in models) < 11:
         return None
     cuts = [{name: projections[name] for name in names} for projections in found]
-    attended = set().union(*map(_fed_by_our_nodes, models, cuts))
+    attended = set().union(*map(_fed_by_attention, models, cuts))
     for model, projections in zip(models, cuts, strict=True):
         _cut(model, projections, attended)
     return models
@@ -107,9 +109,9 @@ def _dynamically_quantised(x: ir.Value, output: ir.Value, width: int, weight: ir
     return _Projection(source.inputs[0], output, width, ir.DataType.FLOAT, weight)
 
 
-def _fed_by_our_nodes(model: ir.Model, projections: dict[str, _Projection]) -> set[str]:
+def _fed_by_attention(model: ir.Model, projections: dict[str, _Projection]) -> set[str]:
     ends = {projection.output for projection in projections.values()}
-    reached = {value for node in our_nodes(model) for value in node.outputs}
+    reached = {value for node in model.graph.all_nodes() if _ATTENTION.search(node.op_type) for value in node.outputs}
     for node in model.graph.all_nodes():
         if node.op_type != "Shape" and any(value in reached for value in node.inputs):
             reached.update(value for value in node.outputs if value not in ends)

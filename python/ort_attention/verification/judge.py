@@ -34,8 +34,6 @@ class Judge:
         self.scope = "model" if self._whole else "layers"
         first, second = precisions(original), precisions(candidate)
         self._is_half = bool(first & second & {"float16", "bfloat16"})
-        self.tolerance = default_tolerance(first | second, limit) if tolerance is None else tolerance
-        self._most = default_tolerance(first | second, Limit.AFTER_LAYERS) if tolerance is None else tolerance
 
         # ONNX Runtime loads hardly any bfloat16 graph on the CPU.
         self._wide = Runner(original, widen=True), Runner(candidate, widen=True)
@@ -47,6 +45,11 @@ class Judge:
         standard = any(not n.domain and n.op_type in ("Attention", "RotaryEmbedding") for n in all_nodes(original))
         self._evaluator = evaluator if standard else None
 
+        types = first | second
+        if (self.original, self.candidate) == self._wide and "bfloat16" in first & second:
+            types = types - {"bfloat16"} | {"float16"}  # of bfloat16, only the rounding of constants is left
+        self.tolerance = default_tolerance(types, limit) if tolerance is None else tolerance
+        self._most = default_tolerance(types, Limit.AFTER_LAYERS) if tolerance is None else tolerance
         self.ignored = quantised_presents(self.original.signature) | quantised_presents(self.candidate.signature)
         self._in_place = is_safe_in_place(candidate) and _can_run_both_ways(self.candidate.signature)
         self.refusal = ""  # the first reason that the original gave for not running

@@ -62,7 +62,9 @@ class Runner:
 
     def _load(self) -> Any:
         options = runtime.quiet_options()
-        options.enable_cpu_mem_arena = False  # it would keep the memory of the longest call
+        # Each of these would hold on to memory, and a deep model has thousands of intermediate values.
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        options.enable_mem_reuse = self._optimize
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # two sessions take turns
         if not self._optimize:
             options.graph_optimization_level = onnxruntime().GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from ort_attention.files.tensors import all_nodes
+from ort_attention.files.tensors import all_nodes, all_tensors
 from ort_attention.graphs import attribute, constant_of
 from ort_attention.signature import Axis, Role, Signature
-from ort_attention.verification.feeds import Padding, Step
+from ort_attention.verification.feeds import Padding, Step, convolution_of
 
-# A short text; then the sizes that images, spectrograms and waveforms need. No two lengths of a step are equal, so
-# that an output's axes can be told apart.
-PROMPT_LENGTHS = (13, 224, 384, 3000, 16000)
-_PAST, _CONTINUED = 19, 7
+# No two lengths of a step are equal, so that an output's axes can be told apart.
+_PROMPT, _PAST, _CONTINUED = 13, 19, 7
+_EXTENTS = (224, 384, 3000, 16000)  # usual sizes of images, spectrograms and waveforms
+_MOST_EXTENTS = 8  # from position tables
 _LONG_LENGTHS = (1100, 500, 250, 120, 50)  # many models have a table of 1024, 512, 256 or 128 positions
 _PAST_A_WINDOW = 37
 _PLAUSIBLE_WINDOWS = range(4, (1 << 17) + 1)
@@ -31,26 +31,37 @@ class Plan:
         self.windows = sorted({size for node in nodes if (size := _window_of(node)) > 0})
         self._suspects = sorted({size for node in nodes for size in _possible_windows(node)})
         self._heads = max((attribute(node, "num_heads", 0) for node in nodes), default=0) or 16
+        self._extents = _extents(signature, models[0])
         self._signature = signature
         self._fixed = signature.fixed_sizes()
         symbolic = [(d, a) for e in signature.inputs for d, a in zip(e.dims, e.axes, strict=True) if isinstance(d, str)]
         self._unknown_dims = len({dim for dim, axis in symbolic if axis is None})
         if all(axis == Axis.BATCH for _, axis in symbolic) and Axis.TOTAL not in self._fixed:
-            self._fixed.setdefault(Axis.NEW, PROMPT_LENGTHS[0])  # no length can vary, so one will do
+            self._fixed.setdefault(Axis.NEW, _PROMPT)  # no length can vary, so one will do
         self._cached = bool(signature.pasts) and not prompts_only
         self._masked = any(entry.role == Role.MASK for entry in signature.inputs)
         # These nodes take each length from the mask's sum, and continue a prefill only for a batch of one.
         self._limited = any(map(_counts_the_mask, all_nodes(models[0])))
 
-    def short_steps(self, length: int) -> list[Step]:
-        phases = [Step(length), *([Step(1, _PAST), Step(_CONTINUED, _PAST)] if self._cached else [])]
+    def short_steps(self) -> Iterator[list[Step]]:
+        """Groups of steps at ever less likely sizes. The first of which the original accepts any is enough."""
+        sizes = [(_PROMPT, extent) for extent in self._extents] or [(length, 0) for length in (_PROMPT, *_EXTENTS)]
         paddings = [Padding.NONE, *([Padding.LEFT, Padding.RIGHT, Padding.HOLES] if self._masked else [])]
-        steps = [dataclasses.replace(phase, padding=padding) for padding in paddings for phase in phases]
-        if self._unknown_dims > 1:
-            steps.append(Step(length, uneven=True))
-        if length == PROMPT_LENGTHS[0]:
-            steps.append(Step(1, batch=1))
-        return self._fit(steps)
+        earlier: list[Step] = []
+        for length, extent in sizes:
+            phases = [Step(length), *([Step(1, _PAST), Step(_CONTINUED, _PAST)] if self._cached else [])]
+            steps = [dataclasses.replace(step, padding=pad, extent=extent) for pad in paddings for step in phases]
+            if self._unknown_dims > 1 and not extent:
+                steps.append(Step(length, uneven=True))
+            yield (steps := [step for step in self._fit(steps) if step not in earlier])
+            earlier += steps
+
+    def is_text(self, accepted: Step) -> bool:
+        """Whether the model took a short sequence, so that other lengths are worth trying."""
+        return not accepted.extent and (accepted.new <= _PROMPT or Axis.NEW in self._fixed)
+
+    def single_token(self) -> list[Step]:
+        return [] if Axis.NEW in self._fixed else self._fit([Step(1, batch=1)])
 
     def long_pasts(self) -> Iterator[list[Step]]:
         """Groups of steps, longest first. The first that the original accepts is enough."""
@@ -92,6 +103,21 @@ class Plan:
             if not self._limited or step.padding == Padding.NONE or (step.padding == Padding.RIGHT and not past):
                 fitted.append(dataclasses.replace(step, past=past, new=new, batch=batch))
         return list(dict.fromkeys(fitted))
+
+
+def _extents(signature: Signature, model: ir.Model) -> list[int]:
+    """Sizes to try for an image or a spectrogram of free size: first those whose patches fill a position table."""
+    free = [
+        entry for entry in signature.inputs if entry.dims and isinstance(entry.dims[-1], str) and not entry.axes[-1]
+    ]
+    if not (convolutions := [node for entry in free if (node := convolution_of(entry.value))]):
+        return []
+    strides = attribute(convolutions[0], "strides", [1])
+    rows = {tensor.shape.numpy()[-2] for tensor in all_tensors(model) if len(tensor.shape) in (2, 3)}
+    # A table may have rows for class tokens too, and such a one is the surest sign.
+    patches = [count - extra for extra in (1, 2, 0) for count in sorted(rows) if count - extra > 1]
+    sides = [math.isqrt(count) for count in patches if len(strides) == 2 and math.isqrt(count) ** 2 == count]
+    return list(dict.fromkeys([*(side * strides[0] for side in sides[:_MOST_EXTENTS]), *_EXTENTS]))
 
 
 def _window_of(node: ir.Node) -> int:
