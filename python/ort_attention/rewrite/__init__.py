@@ -24,13 +24,17 @@ def _inline_functions(model: ir.Model) -> None:
         InlinePass()(model)
 
 
-def rewrite_model(model: ir.Model, *, static_cache: bool = False) -> Report:
-    """Rewrite `model` in place, without reading its large weights."""
+def rewrite_model(model: ir.Model, *, static_cache: bool = False, exact_padding: bool = False) -> Report:
+    """Rewrite `model` in place, without reading its large weights.
+
+    What a decoder computes for padding tokens may change. If the model mixes that into real tokens, by other means
+    than attention, `exact_padding` keeps it as it was, at the price of a [queries, keys] bias.
+    """
     _inline_functions(model)
     report = Report(already_fused=sum(node.domain == DOMAIN for node in model.graph.all_nodes()))
     opset, names = model.opset_imports.get("", model.opset_imports.get("ai.onnx", 0)), names_in(model)
     for graph in list(model.graphs()):
-        report.layers += fuse_graph(model, Builder(graph, opset, names))
+        report.layers += fuse_graph(model, Builder(graph, opset, names), exact_padding=exact_padding)
     report.layers += move_contrib_nodes(model.graph)
     report.changed = bool(report.fused)
     if report.changed:

@@ -54,20 +54,40 @@ def _length_mask(survey: Survey, layers: list[Attention]) -> ir.Value | None:
 class _Fuser:
     def __init__(self, model: ir.Model, context: Context, nodes: list[ir.Node]) -> None:
         self.model, self.context, self.nodes = model, context, nodes
+        self.masks = MaskReader(context)
         self.layers: dict[ir.Node, Layer] = {}
         self.replacements: dict[ir.Value, ir.Value] = {}
 
-    def match(self, anchors: list[ir.Node]) -> list[Attention]:
-        masks, found = MaskReader(self.context.survey), []
+    def _match(self, anchors: list[ir.Node], exact_padding: list[ir.Node]) -> dict[ir.Node, Attention]:
+        found: dict[ir.Node, Attention] = {}
         presents: set[ir.Value] = set()
         for anchor in anchors:
             try:
                 with _as_refusal():
-                    found.append(find_attention(self.context, masks, anchor, node_name(anchor), presents))
-                presents.update(found[-1].operands.present or ())
+                    exact = anchor in exact_padding
+                    found[anchor] = find_attention(self.context, self.masks, anchor, presents, exact_padding=exact)
+                presents.update(found[anchor].operands.present or ())
             except Refusal as refusal:
                 self.layers[anchor] = refusal.about(node_name(anchor))
         return found
+
+    def _may_read_padding(self, layer: Attention | None, padded: Attention) -> bool:
+        key_mask = padded.mask.pattern.key_mask
+        if layer is None or key_mask is None:
+            return True
+        if layer.block.keys.length not in (padded.block.keys.length, padded.block.queries.length):
+            return False  # its keys are another sequence's
+        return layer.mask.pattern.key_mask is None and not self.masks.hides_padding(layer.block, key_mask)
+
+    def match(self, anchors: list[ir.Node], exact_padding: bool) -> list[Attention]:
+        """What a layer gives for padding tokens is free to change only if no later layer reads it."""
+        found = self._match(anchors, anchors if exact_padding else [])
+        padded = next((layer for layer in found.values() if layer.mask.pattern.skips_padding), None)
+        if padded is not None:
+            for index in range(len(anchors) - 1, anchors.index(padded.block.anchor), -1):
+                if self._may_read_padding(found.get(anchors[index]), padded):
+                    return list(self._match(anchors, anchors[:index]).values())
+        return list(found.values())
 
     def write(self, tensors: Tensors, found: list[Attention]) -> set[ir.Value]:
         """Returns the pasts and presents that our nodes now have."""
@@ -103,9 +123,9 @@ class _Fuser:
                 )
         return found
 
-    def run(self, anchors: list[ir.Node]) -> list[Layer]:
+    def run(self, anchors: list[ir.Node], exact_padding: bool) -> list[Layer]:
         survey, build = self.context.survey, self.context.build
-        found = self.match(anchors)
+        found = self.match(anchors, exact_padding)
         tensors = Tensors(Lengths(survey, build, _length_mask(survey, found)))
         caches = self.write(tensors, found)
         rotary = list(write_rotations(self.context, tensors, self.match_rotations()))
@@ -114,7 +134,7 @@ class _Fuser:
 
         if self.replacements:
             self.replacements |= cleanup.rewire_shapes(
-                self.model, self.nodes, tensors.lengths, self.replacements, caches
+                self.model, [*self.nodes, *build.nodes], tensors.lengths, self.replacements, caches
             )
             cleanup.replace(build, self.replacements)
             cleanup.remove_dead(self.model)
@@ -123,7 +143,7 @@ class _Fuser:
         return [self.layers[node] for node in self.nodes if node in self.layers] + [each.layer for each in rotary]
 
 
-def fuse_graph(model: ir.Model, build: Builder) -> list[Layer]:
+def fuse_graph(model: ir.Model, build: Builder, *, exact_padding: bool) -> list[Layer]:
     """Fuse the layers of `build.graph`, which is the model's graph or one inside it."""
     nodes, facts = list(build.graph), Facts()
     # For each anchor, the values that must have shapes: then Q, K, V and the mask all fit together.
@@ -137,4 +157,4 @@ def fuse_graph(model: ir.Model, build: Builder) -> list[Layer]:
     if not targets:
         return []
     inputs = list(dict.fromkeys([*model.graph.inputs, *build.graph.inputs]))
-    return _Fuser(model, Context(Survey(inputs, targets, facts, build.opset), build), nodes).run(ordered)
+    return _Fuser(model, Context(Survey(inputs, targets, facts, build.opset), build), nodes).run(ordered, exact_padding)

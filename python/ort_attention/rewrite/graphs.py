@@ -122,7 +122,7 @@ class Builder:
     def __init__(self, graph: ir.Graph, opset: int, taken: set[str]) -> None:
         self.graph = graph
         self.opset = opset
-        self.nodes: list[ir.Node] = []
+        self.nodes: dict[ir.Node, None] = {}  # in the order made
         self._taken = taken
         self._made: dict[object, ir.Value] = {}
 
@@ -143,7 +143,7 @@ class Builder:
         values = [ir.Value(name=self.fresh_name(op_type.lower())) for _ in range(outputs)]
         node = ir.node(op_type, inputs, attributes, domain=domain, outputs=values, name=name)
         self.graph.append(node)
-        self.nodes.append(node)
+        self.nodes[node] = None
         return node
 
     def __call__(self, op_type: str, *inputs: ir.Value | Sequence[int] | int, **attributes: Any) -> ir.Value:

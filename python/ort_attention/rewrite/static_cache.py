@@ -79,7 +79,8 @@ class _Rewirer:
             if (positions := self._as_positions(value, node)) is not None:
                 self.replacements[value] = positions
                 return
-            if op(node) in ELEMENTWISE or op(node) in _PASS_DATA_ON:
+            is_fixed_slice = op(node) == "Slice" and not any(map(self.varies, operands(node)[1:]))
+            if op(node) in ELEMENTWISE or op(node) in _PASS_DATA_ON or is_fixed_slice:
                 for source in operands(node):
                     self.move_to_device(source)
                 return
@@ -127,7 +128,7 @@ def make_static(model: ir.Model, build: Builder) -> None:
     live = {value.producer() for value in ancestry(graph.outputs)}
     nodes = [node for node in graph.all_nodes() if node in live]
     layers = [node for node in graph if is_our_attention(node)]
-    needed = [value for layer in layers for value in operands(layer)]
+    needed = [value for layer in layers for value in (*operands(layer), layer.outputs[0])]
     survey = Survey(list(graph.inputs), needed, Facts(), build.opset)
     try:
         if PAST not in survey.plan.lengths:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import op
+from ort_attention.rewrite.graphs import node_name, op
 from ort_attention.rewrite.matching.block import Block
 from ort_attention.rewrite.matching.context import Context
 from ort_attention.rewrite.matching.layout import Layout
-from ort_attention.rewrite.matching.masks import Mask, MaskReader
+from ort_attention.rewrite.matching.masks import Mask, MaskReader, Pattern
 from ort_attention.rewrite.matching.nodes import read_node
 from ort_attention.rewrite.matching.operands import Operands, find_operands, find_outputs
 from ort_attention.rewrite.matching.softmax import read_softmax
@@ -50,12 +50,15 @@ def _best_reading(context: Context, anchor: ir.Node, taken: AbstractSet[ir.Value
 
 
 def find_attention(
-    context: Context, masks: MaskReader, anchor: ir.Node, name: str, taken: AbstractSet[ir.Value]
+    context: Context, masks: MaskReader, anchor: ir.Node, taken: AbstractSet[ir.Value], *, exact_padding: bool = False
 ) -> Attention:
+    """`key_mask` changes what a decoder gives for padding tokens. With `exact_padding` the mask stays a bias then."""
     block, operands = _best_reading(context, anchor, taken)
     mask = masks.read(block)
+    if exact_padding and mask.pattern.skips_padding:
+        mask = Mask(Pattern(), tuple(block.terms))
     if not all(masks.is_redundant(block, mask.pattern, zeroed) for zeroed in block.zeroed):
-        raise Refusal("some attention weights are set to zero after the Softmax", "mask the scores before it instead")
+        raise Refusal("weights of visible keys are changed after the Softmax", "mask the scores before it instead")
     output = next(
         output.layout
         for output in find_outputs(context, block)
@@ -64,4 +67,4 @@ def find_attention(
     is_sparse = mask.pattern.blocks is not None
     if operands.norms and is_sparse:
         operands = find_operands(context, block, output.value, taken, with_norms=False)
-    return Attention(name, block, operands, mask, output)
+    return Attention(node_name(anchor), block, operands, mask, output)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +13,7 @@ import onnx_ir as ir
 
 from ort_attention.rewrite.graphs import ancestry, data_needs, made_by, op, operands
 from ort_attention.rewrite.matching.block import HIDDEN, Block, Term
+from ort_attention.rewrite.matching.context import Context
 from ort_attention.rewrite.matching.mask_probes import MaskProber, Trial
 from ort_attention.rewrite.probing.kernels import KERNELS
 from ort_attention.rewrite.probing.scenarios import is_mask
@@ -31,6 +34,11 @@ class Pattern:
     blocks: Array | None = None  # [layout, block row, block column]
     block_size: int | None = None
     max_length: int | None = None
+
+    @property
+    def skips_padding(self) -> bool:
+        """Whether a padding token's own result may differ from the original's."""
+        return self.causal and self.key_mask is not None
 
     def visible(self, trial: Trial) -> Array:
         columns, positions = np.arange(trial.keys), trial.positions
@@ -158,8 +166,8 @@ def _hypotheses(prober: MaskProber, seen: list[tuple[Trial, Array]], sparse: boo
 class MaskReader:
     """Layers mostly share their masks, so each is probed once."""
 
-    def __init__(self, survey: Survey) -> None:
-        self.survey = survey
+    def __init__(self, context: Context) -> None:
+        self.survey, self.build = context.survey, context.build
         self._known: dict[object, Pattern | bool | None] = {}
 
     def _key(self, block: Block, terms: Sequence[Term]) -> tuple[object, ...]:
@@ -201,19 +209,33 @@ class MaskReader:
                 self._known[key] = False
         return bool(self._known[key])
 
-    def _summands(self, block: Block, term: Term) -> Iterator[tuple[Term, bool]]:
-        """A bias and a mask may have been added to each other first. Each part comes with whether it is a mask."""
-        node = made_by(term.value, "Add")
-        if (is_binary := self._is_binary(block, term)) or node is None:
-            yield term, is_binary
-            return
+    def _addends(self, value: ir.Value) -> list[ir.Value]:
+        """Two values whose sum is `value`, if the graph shows them."""
+        survey, build = self.survey, self.build
+        while (node := made_by(value, "Slice", "Identity")) and survey.dims(operands(node)[0]) == survey.dims(value):
+            if any(survey.scalar(steps) != 1 for steps in operands(node)[4:]):
+                break
+            value = operands(node)[0]
+        if (node := made_by(value, "Where")) is None:
+            return operands(node) if (node := made_by(value, "Add")) else []
+        condition, *choices = operands(node)
+        for side in (0, 1):
+            if (fill := survey.scalar(choices[side])) is not None and fill <= HIDDEN:
+                bias, choices[1 - side] = choices[1 - side], build.constant(0, survey.dtype(value))
+                return [] if survey.scalar(bias) is not None else [bias, build("Where", condition, *choices)]
+        return []
+
+    def _summands(self, block: Block, term: Term) -> list[tuple[Term, bool]]:
+        """A bias and a mask may have been combined first. Each part comes with whether it is a mask."""
+        if self._is_binary(block, term):
+            return [(term, True)]
         parts = []
-        for value in operands(node):
+        for value in self._addends(term.value):
             dims = self.survey.dims(value)
             axes = term.axes[len(term.axes) - len(dims) :]
             part = Term(value, tuple("one" if dim == ONE else axis for axis, dim in zip(axes, dims, strict=True)))
             parts += self._summands(block, part)
-        yield from parts if any(is_binary for _, is_binary in parts) else [(term, False)]
+        return parts if any(is_binary for _, is_binary in parts) else [(term, False)]
 
     def read(self, block: Block) -> Mask:
         everything = Mask(Pattern(), tuple(block.terms))
@@ -223,30 +245,58 @@ class MaskReader:
         bias = tuple(term for term, is_binary in parts if not is_binary)
         plain = not (bias or block.softcap or block.scores_output) and block.sinks is None
         sparse = plain and block.head_size == block.value_size
-        pattern = self._pattern(block, [term for term, is_binary in parts if is_binary], sparse)
+        binary = [term for term, is_binary in parts if is_binary]
+        pattern = self._pattern(block, binary, sparse) or self._term_by_term(block, binary)
         return everything if pattern is None else Mask(pattern, bias)
+
+    def _term_by_term(self, block: Block, terms: Sequence[Term]) -> Pattern | None:
+        """A term that is too costly to evaluate over the whole of another's table may still be clear by itself."""
+        found = [pattern for term in terms if len(terms) > 1 and (pattern := self._pattern(block, [term], False))]
+        key_masks = {pattern.key_mask for pattern in found} - {None}
+        if len(found) < len(terms) or len(key_masks) > 1:
+            return None
+        return Pattern(
+            causal=any(pattern.causal for pattern in found),
+            window=min((pattern.window for pattern in found if pattern.window), default=None),
+            key_mask=next(iter(key_masks), None),
+            max_length=min((pattern.max_length for pattern in found if pattern.max_length), default=None),
+        )
+
+    def hides_padding(self, block: Block, key_mask: ir.Value) -> bool:
+        """Whether real tokens see no padding token, whatever else the mask does."""
+        terms = [term for term in block.terms if not _hidden_inputs(self.survey, [term], key_mask)]
+        key = ("hides", key_mask, *self._key(block, terms))
+        if key not in self._known:
+
+            def sees_padding(trial: Trial) -> Array:
+                seen = ~trial.padding[:, None, None, :] & Pattern(causal=True).real_rows(trial)
+                return functools.reduce(np.logical_and, (trial.evaluate(term) > HIDDEN for term in terms), seen)
+
+            self._known[key] = self._never(block, terms, key_mask, sees_padding)
+        return bool(self._known[key])
 
     def is_redundant(self, block: Block, pattern: Pattern, zeroed: Term) -> bool:
         """Whether a guard against NaN sets to zero only what the operator makes zero anyway."""
         key = (pattern, *self._key(block, [zeroed]))
         if key not in self._known:
-            self._known[key] = self._only_zeroes_hidden(block, pattern, zeroed)
+
+            def zeroes_visible(trial: Trial) -> Array:
+                return trial.evaluate(zeroed) & pattern.visible(trial) & pattern.real_rows(trial)
+
+            self._known[key] = self._never(block, [zeroed], pattern.key_mask, zeroes_visible)
         return bool(self._known[key])
 
-    def _only_zeroes_hidden(self, block: Block, pattern: Pattern, zeroed: Term) -> bool:
-        if _hidden_inputs(self.survey, [zeroed], pattern.key_mask):
+    def _never(
+        self, block: Block, terms: Sequence[Term], key_mask: ir.Value | None, happens: Callable[[Trial], Array]
+    ) -> bool:
+        if _hidden_inputs(self.survey, terms, key_mask):
             return False
         try:
-            prober = MaskProber(self.survey, block, [zeroed], pattern.key_mask)
-            if prober.has_table:
-                return False
+            prober = MaskProber(self.survey, block, terms, key_mask)
             for sizes, padding in prober.cases():
-                try:
-                    trial = prober.trial(sizes, padding=padding)
-                    if (trial.evaluate(zeroed) & pattern.visible(trial) & pattern.real_rows(trial)).any():
+                with contextlib.suppress(Invalid, TooLarge):
+                    if happens(prober.trial(sizes, padding=padding)).any():
                         return False
-                except Invalid:
-                    continue
+            return not (prober.has_table and any(happens(trial).any() for trial in prober.every_row()))
         except Unknown:
             return False
-        return True

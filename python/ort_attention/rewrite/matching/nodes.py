@@ -201,7 +201,8 @@ def _microsoft_operands(context: Context, node: ir.Node) -> list[ir.Value]:
 def _read_microsoft(context: Context, node: ir.Node) -> Block:
     check_known(node, 8, 3, _MICROSOFT_ATTRIBUTES)
     pasts = [optional_input(node, index) for index in (6, 7)]
-    speller, build = _Speller(context, node, _microsoft_operands(context, node), pasts), context.build
+    qkv = _microsoft_operands(context, node)
+    speller, build = _Speller(context, node, qkv, pasts), context.build
     fill = attribute(node, "mask_filter_value", -10000.0)
     if (mask := optional_input(node, 4)) is not None:
         dims = context.survey.dims(mask)
@@ -216,6 +217,10 @@ def _read_microsoft(context: Context, node: ir.Node) -> Block:
     if (bias := optional_input(node, 5)) is not None:
         speller.offsets.append(bias)
     if attribute(node, "unidirectional", 0):
+        if context.survey.dims(qkv[0])[2] != context.survey.dims(qkv[1])[2]:
+            raise Refusal(
+                "where the diagonal lies is undefined for keys of a length of their own", "pass a mask instead"
+            )
         speller.keep(build("Greater", speller.lags(), -1))
     return speller.block(attribute(node, "scale") or None)
 

@@ -77,7 +77,7 @@ def find_outputs(context: Context, block: Block) -> list[Output]:
 def _working_type(survey: Survey, block: Block, output: ir.Value) -> ir.DataType:
     """Attention that is widened to float32 and narrowed again needs no casts: the operator sums in float32."""
     dtype = survey.dtype(block.value.value)
-    if any(
+    if dtype == ir.DataType.FLOAT and any(
         survey.dtype(stop.view.value) == survey.dtype(output)
         for stop in walk_back(survey, Stop(block.value), dtype, scaled=False)
     ):

@@ -95,6 +95,19 @@ def _expand_product(context: Context, term: _Term, node: ir.Node) -> list[_Term]
     return [_Term(term.x.operand(x), term.sign, table)] if term.table is None else None
 
 
+def _expand_permutation(context: Context, term: _Term, node: ir.Node) -> list[_Term] | None:
+    """A product with a matrix that only swaps channels and signs."""
+    x, matrix = operands(node)
+    data = context.survey.constant(matrix, limit=256 * 256)
+    if data is None or data.ndim != 2 or not np.isin(data, (-1, 0, 1)).all() or (np.abs(data).sum(axis=0) != 1).any():
+        return None
+    channel = compact(term.x.at[-1])
+    if channel.shape[0] > 1:
+        return None
+    source = np.abs(data).argmax(axis=0)[channel]
+    return [_Term(term.x.moved(x, -1, source), term.sign * data[source, channel].astype(np.int64), term.table)]
+
+
 def _node_tables(context: Context, node: ir.Node, token_axis: int) -> list[ir.Value]:
     """A RotaryEmbedding node's cos and sin, with a row for each token."""
     build, inputs = context.build, operands(node)
@@ -145,6 +158,8 @@ def _expand(context: Context, term: _Term, dtype: ir.DataType) -> list[_Term] | 
         return [_Term(view.operand(v), term.sign * s, term.table) for v, s in zip(operands(node), signs, strict=True)]
     if op(node) == "Mul":
         return _expand_product(context, term, node)
+    if op(node) == "MatMul":
+        return _expand_permutation(context, term, node)
     return _expand_rotary_node(context, term, node) if op(node) in ROTARY_NODES else None
 
 

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from ort_attention.rewrite.graphs import ancestry, attribute, made_by, op, operands, optional_input, readers
 from ort_attention.rewrite.matching.block import HIDDEN, Block, Term, find_term
 from ort_attention.rewrite.matching.context import Context
+from ort_attention.rewrite.matching.guards import empty_row_test
 from ort_attention.rewrite.matching.layout import Tokens, along_channels, along_heads, scaling
 from ort_attention.rewrite.matching.products import PRODUCTS, Product, read_product
 from ort_attention.rewrite.probing.facts import Facts
@@ -70,8 +71,8 @@ class _Reader:
         self.context, self.survey, self.softmax, self.heads = context, context.survey, softmax, heads
         self.query_axis, self.key_axis = axes
         self.inner: list[ir.Node] = [softmax]  # the nodes whose results the operator never stores
+        self.carriers: list[ir.Node] = [softmax]  # those of them that pass scores or weights on, and may round them
         self.zeroed: list[Term] = []
-        self.sinks: Array | None = None
 
         start = self._before_shift(operands(softmax)[0])
         self.scores, self.sink_column, self.first_key = self._split_off_sink(start)
@@ -96,6 +97,7 @@ class _Reader:
                     break
                 self.inner.append(maximum)
             self.inner.append(node)
+            self.carriers.append(node)
             value = source
         return value
 
@@ -126,8 +128,16 @@ class _Reader:
             return np.full(self.heads, 0 if fill is None else fill.numpy().item())
         raise Refusal("the extra score column is not one constant for each head", _STANDARD_ATTENTION)
 
-    def _term(self, view: View, node: ir.Node) -> Term:
+    def _term(self, view: View, node: ir.Node, whole: View) -> Term:
+        """`view` is broadcast over `whole`. If that splits the batch, as shifted windows do, it is done in full."""
         term = find_term(view, self.queries, self.keys, self.heads)
+        if term is None and len(whole.at) > 2:
+            build = self.context.build
+            spread = build("Expand", view.value, build("Shape", whole.value))
+            shape = build.vector([-1, self.heads, *(build.dimension(whole.value, axis) for axis in (-2, -1))])
+            if self.survey.dims(spread) == whole.dims and whole.dims[-2:] == (self.queries.length, self.keys.length):
+                merged = replace(whole, value=spread).reshaped(build("Reshape", spread, shape))
+                term = find_term(merged, self.queries, self.keys, self.heads)
         if term is None:
             raise _unsupported(node, "the scores")
         return term
@@ -135,7 +145,7 @@ class _Reader:
     def _with_term(self, state: _Scores, view: View, sign: float, node: ir.Node) -> _Scores:
         if state.softcap:
             raise Refusal("a mask or bias is applied before the softcap", "apply it after the softcap")
-        term, build = self._term(view, node), self.context.build
+        term, build = self._term(view, node, replace(state.view, value=node.outputs[0])), self.context.build
         if (factor := sign * state.factor) != 1:
             scaled = build("Mul", term.value, build.constant(factor, self.survey.dtype(term.value)))
             term = Term(scaled, term.axes)
@@ -199,7 +209,7 @@ class _Reader:
 
     def _step_forward(self, view: View, node: ir.Node) -> View | None:
         """The same weights after one more node."""
-        result, inputs = node.outputs[0], operands(node)
+        result = node.outputs[0]
         if (moved := push(view, node)) is not None:
             return moved
         if op(node) in ("Slice", "Split"):
@@ -208,13 +218,26 @@ class _Reader:
             return None
         if op(node) in ("Cast", "CastLike") or scaling(self.survey, node) == (view.value, 1.0):
             return replace(view, value=result)
-        if op(node) == "Where" and inputs[2] is view.value and self.survey.scalar(inputs[1]) == 0:
-            test = made_by(inputs[0], "IsNaN")
-            if test is not None and test.inputs[0] is view.value:
-                self.inner.append(test)
-            else:
-                self.zeroed.append(self._term(view.operand(inputs[0]), node))
-            return replace(view, value=result)
+        if (condition := self._zeroing_condition(view.value, node)) is None:
+            return None
+        if (test := made_by(condition, "IsNaN")) is not None and test.inputs[0] is view.value:
+            self.inner.append(test)
+        elif tests := empty_row_test(self.survey, condition, operands(self.softmax)[0], self.key_axis):
+            self.inner.extend(tests)
+        else:
+            self.zeroed.append(self._term(view.operand(condition), node, view))
+        return replace(view, value=result)
+
+    def _zeroing_condition(self, weights: ir.Value, node: ir.Node) -> ir.Value | None:
+        """Where a node changes the weights, if a weight of zero stays zero."""
+        inputs, build = operands(node), self.context.build
+        if op(node) == "Where" and inputs[2] is weights and self.survey.scalar(inputs[1]) == 0:
+            return inputs[0]
+        if op(node) == "Where" and inputs[1] is weights and self.survey.scalar(inputs[2]) == 0:
+            return build("Not", inputs[0])
+        if op(node) == "Mul" and inputs.count(weights) == 1:
+            factor = inputs[1 - inputs.index(weights)]
+            return build("Not", build("Equal", factor, build.constant(1, self.survey.dtype(factor))))
         return None
 
     def _drop_sink(self, view: View, node: ir.Node) -> View | None:
@@ -239,6 +262,7 @@ class _Reader:
                 raise _unsupported(users[0] if users else None, "the attention weights")
             node, view = steps[0]
             self.inner.append(node)
+            self.carriers.append(node)
         raise _unsupported(self.inner[-1], "the attention weights")
 
     def _check_no_other_reader(self, last: ir.Node | None) -> None:
@@ -300,7 +324,7 @@ class _Reader:
             terms=list(scores.terms),
             zeroed=self.zeroed,
             sinks=None if self.sink_column is None else self._read_sinks(self.sink_column),
-            types={self.survey.dtype(node.outputs[0]) for node in self.inner if op(node) != "IsNaN"},
+            types={self.survey.dtype(node.outputs[0]) for node in (*scores.nodes, *self.carriers)},
         )
 
     def _runs_over_keys(self, view: View) -> bool:

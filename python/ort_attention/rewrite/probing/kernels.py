@@ -219,6 +219,7 @@ KERNELS: dict[str, Kernel] = (ELEMENTWISE | VIEWS | REDUCTIONS) | {
     "Gather": lambda node, x, indices: np.take(x, indices, attribute(node, "axis", 0)),
     "GatherElements": lambda node, x, indices: x[_element_index(node, indices)],
     "GatherND": _gather_nd,
+    "NonZero": lambda node, x: np.array(np.nonzero(x)),
     "Pad": _pad,
     "Range": lambda node, start, end, step: np.arange(start.item(), end.item(), step.item()),
     "ScatterElements": lambda node, x, indices, updates: _scatter(node, x, _element_index(node, indices), updates),

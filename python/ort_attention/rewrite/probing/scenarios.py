@@ -26,7 +26,7 @@ Sizes = Mapping[Symbol, int]
 BATCH, PAST = ("role", "batch"), ("role", "past")
 
 # For dimensions that are no token counts: pixels, padded blocks, audio frames.
-_COARSE_SIZES = ((224, 256, 448), (256, 512, 8192), (3000, 4000, 48000))
+_COARSE_SIZES = ((224, 256, 896), (256, 512, 8192), (3000, 4000, 48000))
 
 # The inputs of attention nodes that are caches.
 _PAST_INPUTS = {"Attention": (4, 5), "MultiHeadAttention": (6, 7), "GroupQueryAttention": (3, 4)}

@@ -111,6 +111,22 @@ def _range(probe: Probe, node: ir.Node) -> list[Shape]:
     return [(max(math.ceil((end - start) / step), 0),)]
 
 
+def _non_zero(probe: Probe, node: ir.Node) -> list[Shape]:
+    if not probe.facts[source := operands(node)[0]].from_shapes:
+        return []
+    return [(len(probe.shape(source)), int(np.count_nonzero(probe.data(source))))]
+
+
+def _sliding(probe: Probe, node: ir.Node) -> list[Shape]:
+    """ONNX's inference gives a convolution one output even where its kernel does not fit."""
+    extents = _first(probe, node)[2:]
+    kernel = attribute(node, "kernel_shape") or _shapes(probe, node)[1][2:]
+    pads = np.reshape(attribute(node, "pads", [0, 0] * len(extents)), (2, -1)).sum(axis=0)
+    if not attribute(node, "auto_pad", "").startswith("SAME") and (pads + extents < kernel).any():
+        raise Invalid(node)
+    return infer_with_onnx(probe, node)
+
+
 def _branch(probe: Probe, node: ir.Node) -> list[Shape]:
     try:
         taken = bool(probe.data(operands(node)[0]).item())
@@ -171,6 +187,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(VIEWS, _view),
     **dict.fromkeys(_SHAPE_KEEPING, _same),
+    **dict.fromkeys(("AveragePool", "Conv", "ConvInteger", "MaxPool"), _sliding),
     **dict.fromkeys(["MatMul", "MatMulInteger", *_microsoft("DynamicQuantizeMatMul", "MatMulIntegerToFloat")], _matmul),
     **dict.fromkeys(
         _microsoft("MatMulNBits", "MatMulBnb4"), lambda probe, node: [(*_first(probe, node)[:-1], attribute(node, "N"))]
@@ -189,6 +206,7 @@ RULES: dict[str, Rule] = {
     "ConstantOfShape": lambda probe, node: [tuple(probe.data(operands(node)[0]).tolist())],
     "Gather": _gather,
     "If": _branch,
+    "NonZero": _non_zero,
     "Range": _range,
     "Shape": lambda probe, node: [(len(shape_slice(node, _first(probe, node))),)],
     "Size": lambda probe, node: [()],
@@ -224,6 +242,4 @@ def infer_with_onnx(probe: Probe, node: ir.Node) -> list[Shape]:
         if not tensor.HasField("shape") or not all(dim.HasField("dim_value") for dim in tensor.shape.dim):
             break
         shapes.append(tuple(dim.dim_value for dim in tensor.shape.dim))
-    if node.op_type.endswith(("Conv", "Pool")) and shapes and min(shapes[0]) < 1:
-        raise Invalid(node)
     return shapes

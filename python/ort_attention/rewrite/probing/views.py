@@ -21,7 +21,7 @@ from ort_attention.rewrite.probing.survey import Dim
 
 Array = np.ndarray
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout")
-_CUTS = ("Slice", "Split", "Concat", "Gather", "Tile")
+_CUTS = ("Slice", "Split", "Concat", "Gather", "GatherND", "Tile")
 
 
 class Frame:
@@ -168,7 +168,7 @@ def pull(view: View, *, cut_tokens: bool = False) -> list[tuple[View, Array]]:
         return _pull_concat(view, node) if len(node.inputs) == 1 or may_cut(attribute(node, "axis")) else []
     if not all(frame.probes[0].facts[value].from_shapes for value in operands(node)[1:]):
         return []
-    if op(node) == "Gather":
+    if op(node) in ("Gather", "GatherND"):
         gathered = _pull_gather(view, node, cut_tokens)
         return [(gathered, everywhere)] if gathered else []
     at = list(view.at)
@@ -223,18 +223,23 @@ def _pull_concat(view: View, node: ir.Node) -> list[tuple[View, Array]]:
 
 
 def _pull_gather(view: View, node: ir.Node, cut_tokens: bool) -> View | None:
+    """A Gather or GatherND whose indices are the same at every size."""
     frame = view.frame
     source, indices = operands(node)
+    if attribute(node, "batch_dims", 0) or len({probe.shape(indices) for probe in frame.probes}) > 1:
+        return None
+    table, *others = (probe.data(indices) for probe in frame.probes)
+    if not all(np.array_equal(table, other) for other in others):
+        return None
+    table = table if op(node) == "GatherND" else table[..., None]
     axis = attribute(node, "axis", 0) % len(frame.dims(source))
-    end = axis + len(frame.dims(indices))
-    picks = view.at[axis:end]
+    picks = view.at[axis : axis + table.ndim - 1]
     if not cut_tokens and any(compact(pick).shape[0] > 1 for pick in picks):
         return None
-    first, *others = (probe.data(indices) for probe in frame.probes)
-    if not all(np.array_equal(first, other) for other in others):
-        return None
-    size = frame.size(frame.dims(source)[axis])
-    index = first[picks] + frame.zero
-    if np.any(index >= size) or np.any(index < -size):
-        return None
-    return View(frame, source, (*view.at[:axis], compact(index % size), *view.at[end:]))
+    found = []
+    for column, dim in zip(np.moveaxis(table, -1, 0), frame.dims(source)[axis:], strict=False):
+        index, size = column[picks] + frame.zero, frame.size(dim)
+        if np.any(index >= size) or np.any(index < -size):
+            return None
+        found.append(compact(index % size))
+    return View(frame, source, (*view.at[:axis], *found, *view.at[axis + len(picks) :]))

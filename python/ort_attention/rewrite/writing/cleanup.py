@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import Builder, ancestry, data_needs, made_by, op, operands
+from ort_attention.rewrite.graphs import Builder, ancestry, data_needs, made_by, op, operands, readers
 from ort_attention.rewrite.probing.shapes import Unknown
 from ort_attention.rewrite.writing.lengths import Lengths
 
@@ -26,6 +26,15 @@ def values_read(model: ir.Model, replacements: Replacements) -> set[ir.Value]:
     return set(ancestry(roots, lambda node: [_resolved(replacements, value) for value in data_needs(node)]))
 
 
+def _made_from(sources: set[ir.Value], among: set[ir.Value]) -> set[ir.Value]:
+    found, frontier = set(), sources
+    while frontier:
+        frontier = {output for value in frontier for node in readers(value) for output in node.outputs} & among
+        frontier -= found
+        found |= frontier
+    return found
+
+
 def _size_picks(value: ir.Value, lengths: Lengths) -> Iterator[ir.Value]:
     """A Shape's result, and the parts that are picked from it."""
     yield value
@@ -35,12 +44,17 @@ def _size_picks(value: ir.Value, lengths: Lengths) -> Iterator[ir.Value]:
             yield from _size_picks(node.outputs[0], lengths)
 
 
+def _is_made_from(value: ir.Value, node: ir.Node, build: Builder) -> bool:
+    return node in build.nodes and node.outputs[0] in ancestry([value], data_needs)
+
+
 def rewire_shapes(
     model: ir.Model, nodes: list[ir.Node], lengths: Lengths, replacements: Replacements, caches: set[ir.Value]
 ) -> dict[ir.Value, ir.Value]:
     """New sources for the sizes that were read from a cache, or from a tensor that is about to go."""
     survey, build = lengths.survey, lengths.build
     read = values_read(model, replacements)
+    caches = caches | _made_from(caches, read - replacements.keys())
 
     def stays(value: ir.Value) -> bool:
         return (value in read or value.producer() is None) and value not in caches
@@ -57,7 +71,8 @@ def rewire_shapes(
             sizes = [lengths.find(tuple(dim), source, stays) for dim in data.reshape(-1, data.shape[-1]).tolist()]
             if data.ndim <= 2 and len(found := [size for size in sizes if size is not None]) == len(sizes):
                 vector = build.vector(found)
-                rewired[pick] = vector if data.ndim == 2 else build("Gather", vector, 0)
+                if not _is_made_from(vector, node, build):  # this very node may be where the size now comes from
+                    rewired[pick] = vector if data.ndim == 2 else build("Gather", vector, 0)
     return rewired
 
 
@@ -92,7 +107,7 @@ def replace(build: Builder, replacements: Replacements) -> None:
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
-def remove_nodes(nodes: list[ir.Node]) -> None:
+def remove_nodes(nodes: Collection[ir.Node]) -> None:
     for node in nodes:
         for index in range(len(node.inputs)):
             node.replace_input_with(index, None)

@@ -1,0 +1,256 @@
+"""Whole models in the forms that people have them."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+from onnx import helper
+
+from models.decoder import DecoderConfig, build_decoder
+from models.rotary import build_rotary
+from ort_attention.rewrite import DOMAIN, LENGTH_INPUT, rewrite_model
+from ort_attention.rewrite.probing.probe import Probe
+from tests.rewrite.compare import STEPS, check_decoder, check_on, decoder_feeds, operators, rewritten
+from tests.rewrite.graphs import BOOL, FLOAT, LOWEST, Decoder, Graph
+from tests.rewrite.test_spellings import alibi, tables_by_slicing
+from tests.rewrite.test_twists import from_table
+
+
+def random_feeds(model, **sizes):
+    random = np.random.default_rng(0)
+    shapes = {v.name: [d if isinstance(d, int) else sizes[d.value] for d in v.shape] for v in model.graph.inputs}
+    return {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+
+def test_a_block_sparse_decoder():
+    model = build_decoder(DecoderConfig(sparse_block=16, max_length=256))
+    fused, report = check_decoder(model, steps=[*STEPS, (0, 99), (150, 1), (200, 56)])
+    assert [(layer.operator, layer.block_size) for layer in report.layers] == [("SparseAttention", 16)] * 2
+    assert (report.in_place, report.max_length) == (True, 256)
+    assert not {"Range", "Where"} & set(operators(fused))
+
+
+def block_table(size, layouts, length=192):
+    blocks = np.random.default_rng(size).random((layouts, -(-length // size), -(-length // size))) < 0.4
+    blocks |= np.eye(blocks.shape[1], dtype=bool)
+    return (np.kron(blocks, np.ones((size, size), bool))[:, :length, :length] & np.tri(length, dtype=bool)).copy()
+
+
+def by_head(g, table):
+    rows = g.Slice(table, g.Unsqueeze(g.past_length, [0]), g.Unsqueeze(g.total, [0]), [1])
+    return g.Slice(rows, [0], g.Unsqueeze(g.total, [0]), [2])
+
+
+@pytest.mark.parametrize(("size", "layouts", "has_cache"), [(8, 1, True), (20, 2, True), (64, 4, False)])
+def test_blocks_sliced_from_a_table(size, layouts, has_cache):
+    table = np.tile(block_table(size, layouts), (4 // layouts, 1, 1))
+    model = Decoder(has_cache=has_cache, rule=lambda g: by_head(g, table)).model()
+    fused, report = check_decoder(model, steps=[(0, 90), (140, 1), (150, 42)])
+    assert report.block_sizes == [size]
+    (node,) = (node for node in fused.graph if node.domain == DOMAIN)
+    assert node.inputs[5].producer().attributes["value"].value.shape[0] == layouts
+
+
+def test_blocks_with_one_stray_element_stay_a_bias():
+    table = block_table(16, 1)[0]
+    table[170, 3] ^= True
+    _, report = check_decoder(Decoder(rule=lambda g: from_table(g, table)).model(), steps=[(168, 4)])
+    assert "bias" in report.layers[0].absorbed
+
+
+def test_a_rotary_only_graph_becomes_one_node():
+    model = build_rotary(heads=3, head_size=20)
+    fused, report = check_on(model, [random_feeds(model, batch_size=2, sequence_length=n) for n in (1, 7)])
+    assert operators(fused) == ["Reshape", "RotaryEmbedding"]  # the angles get a batch axis
+    assert report.layers[0].absorbed == ("rotary", "Q and K together", "cos and sin")
+
+
+def test_rotations_before_a_layer_that_is_left_become_one_node():
+    fused, report = check_decoder(Decoder(scale=lambda g, s: g.Relu(s)).model())
+    assert [layer.operator for layer in report.layers] == [None, "RotaryEmbedding"]
+    assert "Neg" not in operators(fused)
+
+
+def cross_attention(query_shape, key_shape, opset=18, order=(0, 2, 1, 3)):
+    g = Graph()
+    g.opset = opset
+    x, memory = g.input("x", FLOAT, query_shape), g.input("memory", FLOAT, key_shape)
+    q, k, v = (
+        g.Transpose(g.Reshape(g.MatMul(each, g.weight(16, 16)), [0, 0, 2, 8]), perm=order)
+        for each in (x, memory, memory)
+    )
+    weights = g.Softmax(g.Div(g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2])), 3.0), axis=3)
+    g.output(g.Reshape(g.Transpose(g.MatMul(weights, v), perm=np.argsort(order).tolist()), [0, 0, 16]), "y")
+    return g.model()
+
+
+@pytest.mark.parametrize("opset", [11, 13, 14, 17, 21, 23, 25])
+def test_cross_attention_at_every_opset(opset):
+    model = cross_attention(["batch", "queries", 16], ["other_name_for_batch", "keys", 16], opset)
+    feeds = [
+        random_feeds(model, batch=2, other_name_for_batch=2, queries=s, keys=t) for s, t in ((3, 9), (9, 1), (1, 4))
+    ]
+    fused, report = check_on(model, feeds)
+    assert report.layers[0].fused
+    assert not {"Transpose", "Reshape"} & set(operators(fused))
+
+
+def test_tokens_before_the_batch():
+    model = cross_attention(["queries", "batch", 16], ["keys", "batch", 16], order=(1, 2, 0, 3))
+    _, report = check_on(model, [random_feeds(model, batch=b, queries=3, keys=6) for b in (1, 4)])
+    assert report.layers[0].fused
+
+
+def test_dimensions_without_names():
+    model = cross_attention([None, None, 16], [None, None, 16])
+    feeds = random_feeds(cross_attention([2, 3, 16], [2, 9, 16]))
+    assert check_on(model, [feeds])[1].layers[0].fused
+
+
+def test_an_input_without_a_shape_gets_a_reason():
+    _, report = rewritten(cross_attention(None, None))
+    assert "'memory'" in report.left[0].reason or "'x'" in report.left[0].reason
+    assert not report.changed
+
+
+@pytest.mark.parametrize(("past", "new", "batch"), [(0, 9, 1), (6, 1, 1), (6, 3, 4), (0, 1, 4)])
+def test_static_shapes(past, new, batch):
+    model = Decoder(layers=2, has_cache=past > 0).model()
+    sizes = {"batch": batch, "tokens": new, "past": past, "total": past + new, "present": past + new}
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        value.shape = ir.Shape([dim if isinstance(dim, int) else sizes[dim.value] for dim in value.shape])
+    _, report = check_decoder(model, steps=[(past, new)], padded=batch > 1)
+    assert all({"rotary", "padding"} <= set(layer.absorbed) for layer in report.layers)
+    assert not report.in_place
+
+
+def test_padding_that_comes_from_the_tokens():
+    def padding(g):
+        return g.Unsqueeze(g.Less(g.ids, 35), [1, 2])
+
+    model = Decoder(has_cache=False, visible=padding).model()
+    _, report = check_on(model, [decoder_feeds(model, 0, 12)[0]])
+    assert "padding" in report.layers[0].absorbed
+
+
+def test_a_mask_that_the_caller_builds_stays_a_bias():
+    model = Decoder(masked=lambda g, s: g.Add(s, g.input("mask_4d", FLOAT, ["batch", 1, "tokens", "total"]))).model()
+    feeds = decoder_feeds(model, 5, 3)[0] | {
+        "mask_4d": np.where(np.random.default_rng(0).random((4, 1, 3, 8)) < 0.3, LOWEST, 0.5).astype(np.float32)
+    }
+    _, report = check_on(model, [feeds])
+    assert {"cache", "bias"} <= set(report.layers[0].absorbed)
+
+
+def test_layers_that_share_a_cache():
+    def append(g, new, kind):
+        if g.layer == 0:
+            vars(g)[f"shared_{kind}"] = Decoder.append(g, new, kind)
+        return vars(g)[f"shared_{kind}"]
+
+    model = Decoder(layers=2, append=append).model()
+    del model.graph.inputs[-2:]
+    _, report = check_decoder(model)
+    assert ["cache" in layer.absorbed for layer in report.layers[:2]] == [True, False]
+    assert report.in_place, report.in_place_reason
+
+
+def test_without_a_mask_only_a_growing_cache_works():
+    _, report = check_decoder(Decoder(visible=Decoder.causal).model(), padded=False)
+    assert "no attention mask" in report.in_place_reason
+
+
+def test_both_branches_of_a_merged_decoder():
+    g, branches = Graph(), {}
+    for name, has_cache in (("then_branch", True), ("else_branch", False)):
+        graph = ir.to_proto(Decoder(has_cache=has_cache).model()).graph
+        graph = onnx.compose.add_prefix_graph(graph, name, rename_inputs=False)
+        g.inputs = g.inputs or list(graph.input)
+        branches[name] = helper.make_graph(graph.node, name, [], graph.output[:1], graph.initializer)
+    g.output(g.If(g.input("use_cache_branch", BOOL, [1]), **branches), "y")
+    model = g.model()
+    feeds = [decoder_feeds(model, past, 3, False)[0] | {"use_cache_branch": np.array([past > 0])} for past in (0, 5)]
+    fused, report = check_on(model, feeds)
+    assert [{"rotary", "causal", "padding"} <= set(layer.absorbed) for layer in report.layers] == [True, True]
+    assert "Softmax" not in operators(fused)
+
+
+def test_a_layer_spread_over_local_functions():
+    proto = ir.to_proto(Decoder().model())
+    (softmax,) = (node for node in proto.graph.node if node.op_type == "Softmax")
+    body = [helper.make_node("Softmax", ["x"], ["y"], axis=-1)]
+    proto.functions.append(helper.make_function("local", "Weights", ["x"], ["y"], body, proto.opset_import[:1]))
+    proto.opset_import.append(helper.make_opsetid("local", 1))
+    softmax.CopyFrom(helper.make_node("Weights", softmax.input, softmax.output, domain="local"))
+    _, report = check_decoder(ir.from_proto(proto))
+    assert report.layers[0].fused
+
+
+def test_weights_that_are_listed_as_inputs():
+    model = Decoder().model()
+    for value in model.graph.initializers.values():
+        model.graph.inputs.append(value)
+    _, report = check_decoder(model)
+    assert report.in_place
+
+
+def test_a_router_is_not_attention():
+    g = Graph()
+    x = g.input("x", FLOAT, ["tokens", 16])
+    g.output(g.MatMul(g.Softmax(g.MatMul(x, g.weight(16, 4))), g.weight(4, 16)), "y")
+    assert rewritten(g.model())[1].layers == []
+
+
+def test_a_model_that_is_left_alone_does_not_change():
+    model = Decoder(rotate=lambda g, x: x, masked=lambda g, s: g.Where(g.visible(), g.Relu(s), LOWEST)).model()
+    fused, report = rewritten(model)
+    assert not report.changed
+    assert ir.to_proto(fused) == ir.to_proto(model.clone())
+
+
+def positions_from_the_cache(g):
+    return g.Mul(g.Cast(g.Add(g.rows, 2), to=FLOAT), np.linspace(1, 0.1, 4))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"angles": positions_from_the_cache}, {"tables": tables_by_slicing}],
+    ids=["given", "counted", "sliced"],
+)
+def test_a_static_cache_takes_its_length_from_one_input(changes):
+    fused, report = check_decoder(Decoder(layers=2, **changes).model(), static_cache=True)
+    assert report.static_cache, report.static_cache_reason
+    assert (fused.graph.inputs[-1].name, fused.graph.inputs[-1].dtype) == (LENGTH_INPUT, ir.DataType.INT32)
+    (width,) = (node.outputs[0] for node in fused.graph if node.op_type == "Shape" and "mask" in node.inputs[0].name)
+    for _ in range(2):  # its width goes through a Gather and a Cast to total_sequence_length, and nowhere else
+        (reader,) = width.consumers()
+        width = reader.outputs[0]
+    assert {(node.domain, index) for node, index in width.uses()} == {(DOMAIN, 6)}
+
+
+def test_a_bias_rules_out_a_static_cache():
+    model = Decoder(scale=lambda g, s: g.Add(s, alibi(g))).model()
+    fused, report = check_decoder(model, static_cache=True)
+    assert "needs the length on the host" in report.static_cache_reason
+    assert LENGTH_INPUT not in [value.name for value in fused.graph.inputs]
+
+
+def test_work_grows_linearly_and_no_weight_is_read(monkeypatch):
+    inferred, counts = Probe._infer, []
+
+    def counting(probe, value):
+        counts[-1] += 1
+        return inferred(probe, value)
+
+    def unreadable():
+        raise AssertionError("a weight was read")
+
+    monkeypatch.setattr(Probe, "_infer", counting)
+    for layers in (4, 8, 16):
+        model = Decoder(layers=layers, hidden=512).model()
+        for value in model.graph.initializers.values():
+            if (tensor := value.const_value).size > 4096:
+                value.const_value = ir.LazyTensor(unreadable, tensor.dtype, tensor.shape)
+        counts.append(0)
+        assert len(rewrite_model(model).fused) == layers
+    assert counts[2] - counts[1] <= 2.05 * (counts[1] - counts[0])
