@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kThreads, kResident) PrepareKernel(const OA_GR
   if (job.next_item && blockIdx.x == 0 && threadIdx.x == 0) *job.next_item = 0;
   if (appends) {
 #pragma unroll 1
-    for (int i = 0; i < rows; i += groups) AppendRow<T, kQuantised>(arguments, first_row + i, lanes);
+    for (int i = 0; i < rows; i += groups) AppendRow<T, kQuantised>(Reread(arguments), first_row + i, lanes);
   } else if (job.key_bits) {
     PackKeyMask(job, blockIdx.x - arguments.append_blocks);
   }

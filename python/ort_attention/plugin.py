@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import threading
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ Providers = dict[str, dict[str, str]]  # in order of precedence, each with its o
 _OLDEST_RUNTIME = (1, 23)
 _CPU_PROVIDER = "CPUExecutionProvider"
 _ADDED = "ort_attention.python.providers"
+_RECORD_PLACEMENT = "session.record_ep_graph_assignment_info"
 _loading = threading.Lock()
 
 
@@ -62,6 +64,18 @@ def add_providers(session_options: Any, library: str, providers: Providers) -> N
     for name, options in others.items():
         session_options.add_provider(name, options)
     session_options.add_session_config_entry(_ADDED, description)
+    if MIGRAPHX_PROVIDER in others and config_entry(session_options, _RECORD_PLACEMENT) is None:
+        session_options.add_session_config_entry(_RECORD_PLACEMENT, "1")
+
+
+def warn_if_migraphx_is_idle(session: Any, session_options: Any) -> None:
+    """ONNX Runtime says nothing when MIGraphX declines a graph, and can only be asked from 1.24 on."""
+    if config_entry(session_options, _RECORD_PLACEMENT) != "1" or version_of(onnxruntime()) < (1, 24):
+        return
+    used = {part.ep_name for part in session.get_provider_graph_assignment_info()}
+    if _CPU_PROVIDER in used and MIGRAPHX_PROVIDER not in used:
+        message = "MIGraphX took no part of this model, so only the fused nodes run on the GPU"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 def load(library: str) -> dict[str, Any]:

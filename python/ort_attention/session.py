@@ -61,6 +61,8 @@ class InferenceSession(onnxruntime().InferenceSession):  # type: ignore[misc]
         super().__init__(source, options, providers, provider_options, **kwargs)
         if wants_cuda:
             runtime.check_started_on_cuda(self)
+        if plugin.MIGRAPHX_PROVIDER in chosen:
+            plugin.warn_if_migraphx_is_idle(self, options)
 
     def set_providers(self, providers: Sequence[Any] | None = None, provider_options: Any = None) -> None:
         if plugin.is_needed(plugin.normalise(providers, provider_options)):

@@ -65,8 +65,8 @@ class HipMemory:
         _hip("hipMalloc", byref(pointer), c_size_t(size))
         self.address = pointer.value
 
-    def __del__(self, free=getattr(LIBRARY, "hipFree", None)):
-        free(c_void_p(self.address))
+    def __del__(self):
+        LIBRARY.hipFree(c_void_p(self.address))
 
     def fill(self, byte):
         self.write(0, np.full(self._size, byte, np.uint8))

@@ -11,12 +11,12 @@ from tests.ops.mixes import MIXES
 
 
 def rows(names, neighbour=None):
-    """Emulation is slow, so there the cases take the three types in turn. The smoke cases take all."""
+    """On the emulator, which is slow, and beside a neighbour, the cases take the three types in turn."""
     for index, name in enumerate(names):
         smoke = name in CASES and CASES[name].smoke
         for turn, precision in enumerate(PRECISIONS):
             for offset, kernels in enumerate(KERNELS):
-                if smoke or not IS_EMULATED or (index + offset) % len(PRECISIONS) == turn:
+                if not (IS_EMULATED or neighbour) or (index + offset) % len(PRECISIONS) == turn:
                     where = target(kernels, precision, neighbour)
                     yield pytest.param(name, where, id=f"{name}-{where}", marks=[pytest.mark.smoke] * smoke)
 

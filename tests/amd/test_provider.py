@@ -123,7 +123,7 @@ def test_options_serve_a_second_session_but_not_other_providers(models):
 
 @needs_plugin
 @pytest.mark.parametrize("through", ["register", "InferenceSession"])
-def test_ours_goes_ahead_of_migraphx(models, through, monkeypatch):
+def test_ours_goes_ahead_of_migraphx(models, through, monkeypatch, recwarn):
     """The CPU provider stands in for MIGraphX."""
     added, add = [], onnxruntime.SessionOptions.add_provider
 
@@ -143,6 +143,8 @@ def test_ours_goes_ahead_of_migraphx(models, through, monkeypatch):
     assert session.get_providers()[0] == plugin.PROVIDER
     assert_generates_alike(session, models[0], prompt=5)
     if through == "InferenceSession":
+        warned = any("MIGraphX took no part" in str(warning.message) for warning in recwarn)
+        assert warned == hasattr(session, "get_provider_graph_assignment_info")
         with pytest.raises(InputError, match="create a new one"):
             session.set_providers([plugin.MIGRAPHX_PROVIDER])
 

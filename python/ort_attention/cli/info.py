@@ -10,6 +10,7 @@ import platform
 from collections.abc import Callable
 from typing import Any
 
+from ort_attention import plugin
 from ort_attention.cli import options, terminal
 from ort_attention.errors import InputError, describe_error
 from ort_attention.installation import onnxruntime, overlap_problem
@@ -64,11 +65,16 @@ def _backend(name: str, runtime_problem: str | None, has_gpu: bool) -> dict[str,
     not_built = _problem(lambda: get_library_path(name))
     reason: str | None
     if name == "hip":
-        reason = "not built" if not_built else "built, but not tried: it needs an execution provider for AMD GPUs"
+        reason = "not built" if not_built else runtime_problem or _problem(_find_amd_host)
     else:
         no_gpu = "no NVIDIA GPU or driver was found" if name == "cuda" and not has_gpu else None
         reason = not_built or runtime_problem or no_gpu or _problem(lambda: _try_a_node(name))
     return {"built": not not_built, "usable": not reason, "reason": reason}
+
+
+def _find_amd_host() -> None:
+    if plugin.ROCM_PROVIDER not in plugin.amd_providers():
+        plugin.load(get_library_path("hip"))
 
 
 def _try_a_node(device: str) -> None:
