@@ -28,16 +28,28 @@ from ort_attention.runtime import DEVICES
 
 # ONNX Runtime's CUDA kernels index with 32 bits, and the unfused scores of one call must stay below that.
 _MOST_SCORES = 1 << 30
-_WARM_STEPS = 4
 _TOLERANCE = 3e-2  # of the largest logit; float16 through several layers
 
 
-@dataclasses.dataclass(frozen=True)
-class Timing:
-    prefill_ms: float
-    tokens_per_second: float
-    cuda_graph: bool
-    logits: np.ndarray = dataclasses.field(repr=False)
+@dataclasses.dataclass
+class Contender:
+    generator: Generator
+    chunk: int  # tokens of the prompt in one call
+    prefill_times: list[float] = dataclasses.field(default_factory=list)
+    step_times: list[float] = dataclasses.field(default_factory=list)
+
+    def run(self, prompt: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """Times a prompt and the steps after it. Returns their logits."""
+        start = time.perf_counter()
+        answers = [self.generator.prefill(prompt[: self.chunk])]
+        for at in range(self.chunk, len(prompt), self.chunk):
+            answers = [self.generator.extend(prompt[at : at + self.chunk])]
+        self.prefill_times.append(time.perf_counter() - start)
+        for token in steps:
+            start = time.perf_counter()
+            answers.append(self.generator.step(token))
+            self.step_times.append(time.perf_counter() - start)
+        return np.stack(answers)
 
 
 def build_models(config: DecoderConfig, folder: Path) -> dict[str, tuple[ir.Model, Cache | None]]:
@@ -52,62 +64,50 @@ def build_models(config: DecoderConfig, folder: Path) -> dict[str, tuple[ir.Mode
     return {"unfused": (unfused, None), "ORT GQA": (contrib, "static"), "ours": (fused.model, None)}
 
 
-def measure(generator: Generator, prompt: np.ndarray, steps: np.ndarray, chunk: int, repeats: int) -> Timing:
-    def prefill() -> np.ndarray:
-        logits = generator.prefill(prompt[:chunk])
-        for start in range(chunk, len(prompt), chunk):
-            logits = generator.extend(prompt[start : start + chunk])
-        return logits
-
-    answers, prefill_times, step_times = [prefill()], [], []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        prefill()
-        prefill_times.append(time.perf_counter() - start)
-    for token in steps:
-        start = time.perf_counter()
-        answers.append(generator.step(token))
-        step_times.append(time.perf_counter() - start)
-    speed = 1 / statistics.median(step_times[_WARM_STEPS:])
-    return Timing(1e3 * statistics.median(prefill_times), speed, generator.replays, np.stack(answers))
-
-
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--preset", choices=PRESETS, default="llama-3-8b")
     parser.add_argument("--layers", type=int, default=4, help="the real model has 32")
     parser.add_argument("--tokens", type=int, default=8192, help="of the prompt")
-    parser.add_argument("--steps", type=int, default=128, help="timed decode steps")
-    parser.add_argument("--repeats", type=int, default=5, help="timed prefills")
+    parser.add_argument("--steps", type=int, default=32, help="decode steps after each prompt")
+    parser.add_argument("--repeats", type=int, default=7, help="timed rounds")
     parser.add_argument("--device", choices=DEVICES, default="cuda")
     args = parser.parse_args()
 
-    capacity = args.tokens + _WARM_STEPS + args.steps
+    capacity = args.tokens + args.steps
     config = dataclasses.replace(PRESETS[args.preset], layers=args.layers, max_length=capacity)
     prompt, steps = np.split(np.random.default_rng(0).integers(config.vocabulary, size=capacity), [args.tokens])
-    timings = {}
+    contenders = {}
     with tempfile.TemporaryDirectory() as folder:
         for name, (model, cache) in build_models(config, Path(folder)).items():
             generator = Generator(model, capacity=capacity, device=args.device, cache=cache)
             for note in generator.notes:
                 terminal.warn(f"{name}: {note}")
             chunk = _MOST_SCORES // (config.heads * args.tokens) if name == "unfused" else args.tokens
-            timings[name] = measure(generator, prompt, steps, chunk, args.repeats)
-            del generator
+            contenders[name] = Contender(generator, chunk)
 
-    expected, rows = timings["unfused"].logits, []
-    errors = {name: np.abs(timing.logits - expected).max() / np.abs(expected).max() for name, timing in timings.items()}
-    for name, timing in timings.items():
-        figures = (
-            [f"{timing.prefill_ms:.1f}", f"{timing.tokens_per_second:.1f}"]
-            if errors[name] <= _TOLERANCE
-            else ["wrong"] * 2
+    logits = {name: contender.run(prompt, steps) for name, contender in contenders.items()}
+    errors = {name: np.abs(x - logits["unfused"]).max() / np.abs(logits["unfused"]).max() for name, x in logits.items()}
+    if wrong := [f"{name} by {error:.1e}" for name, error in errors.items() if not error <= _TOLERANCE]:
+        raise SystemExit(f"logits differ from the unfused model's: {', '.join(wrong)}")
+    # They take turns, in changing order, so that a drifting clock or temperature favours none.
+    for index in range(args.repeats):
+        for contender in list(contenders.values())[:: 1 if index % 2 else -1]:
+            contender.run(prompt, steps)
+
+    rows = [
+        (
+            name,
+            f"{1e3 * statistics.median(contender.prefill_times[1:]):.1f}",
+            f"{1 / statistics.median(contender.step_times[len(steps) :]):.1f}",
+            "yes" if contender.generator.replays else "no",
+            f"{errors[name]:.1e}",
         )
-        rows.append((name, *figures, "yes" if timing.cuda_graph else "no", f"{errors[name]:.1e}"))
+        for name, contender in contenders.items()
+    ]
     terminal.say(f"{args.preset}, {args.layers} layers, {config.dtype}, {args.tokens} prompt tokens, {args.device}")
     terminal.print_table(("attention", "prefill ms", "tokens a second", "CUDA graph", "logit error"), rows)
-    return int(not all(error <= _TOLERANCE for error in errors.values()))
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    main()

@@ -56,16 +56,29 @@ def rewrite_and_verify(
     progress: Progress = lambda _: None,
 ) -> Fused:
     """Like `fuse`, but a mismatch is left in the result for the caller to show."""
-    progress("rewriting")
-    model = original.clone()
-    report = rewrite_model(model, static_cache=static_cache)
-    if static_cache and not report.static_cache and Signature(original).pasts:
-        raise InputError(f"this model cannot have a static cache: {report.static_cache_reason}")
-    if report.changed:
-        stamp(model, safe_in_place=report.in_place)
-    else:
-        model, report.in_place = original, report.in_place or is_safe_in_place(original)
-    return Fused(model, report, verify_rewrite(original, model, enabled=verify, inputs=inputs, progress=progress))
+
+    def attempt(exact_padding: bool) -> Fused:
+        progress("rewriting")
+        model = original.clone()
+        report = rewrite_model(model, static_cache=static_cache, exact_padding=exact_padding)
+        if static_cache and not report.static_cache and Signature(original).pasts:
+            raise InputError(f"this model cannot have a static cache: {report.static_cache_reason}")
+        if report.changed:
+            stamp(model, safe_in_place=report.in_place)
+        else:
+            model, report.in_place = original, report.in_place or is_safe_in_place(original)
+        return Fused(model, report, verify_rewrite(original, model, enabled=verify, inputs=inputs, progress=progress))
+
+    first = attempt(exact_padding=False)
+    # Our nodes give zeros where a padded token sees no key. That matters only if the model reads padded positions,
+    # as some pooling does; the mask must then stay a bias.
+    hides_padding = any({"causal", "padding"} <= set(layer.absorbed) for layer in first.report.layers)
+    if first.verification.failures and hides_padding and not static_cache:
+        second = attempt(exact_padding=True)
+        if not second.verification.failures:
+            second.verification.note("this model reads padded positions, so its mask was kept as a bias")
+            return second
+    return first
 
 
 def verify_rewrite(

@@ -32,6 +32,11 @@ def tidy(model: ir.Model) -> None:
     passes.RemoveUnusedNodesPass()(model)
 
 
+def drop_unused_inputs(model: ir.Model) -> None:
+    for value in [value for value in model.graph.inputs if not value.uses() and not value.is_graph_output()]:
+        model.graph.inputs.remove(value)
+
+
 class Editor:
     """Appends nodes to a graph, under names that start with `prefix`. Call `tidy` afterwards."""
 

@@ -11,6 +11,7 @@ from models.decoder import DecoderConfig, build_decoder
 from ort_attention.caches.quantise import quantise_cache
 from ort_attention.files import save_model
 from ort_attention.generation import Generator
+from tests.product.samples import CORPUS
 
 DEVICE, PROVIDER = "cuda", "CUDAExecutionProvider"
 pytestmark = pytest.mark.skipif(PROVIDER not in onnxruntime.get_available_providers(), reason="no CUDA provider")
@@ -76,6 +77,17 @@ def test_replayed_steps_follow_the_length_and_a_new_prompt(original, fused):
         clear = best_two[:, 1] - best_two[:, 0] > 0.05  # rounding may decide a closer race either way
         assert clear.mean() > 0.5
         np.testing.assert_array_equal(actual.argmax(axis=1)[clear], expected.argmax(axis=1)[clear])
+
+
+@pytest.mark.skipif(not CORPUS.is_dir(), reason="the corpus of exports is absent")
+@pytest.mark.parametrize(
+    "name", ["llama-optimum", "llama-dynamo-fp16", "llama-genai", "qwen3-dynamo", "gemma2-optimum"]
+)
+def test_exported_models_replay(name):
+    path, tokens = CORPUS / f"{name}.onnx", TOKENS[:40] % 96
+    replayed = Generator(ort_attention.fuse(path, verify=False).model, capacity=48, device=DEVICE)
+    assert replayed.replays, replayed.notes
+    assert_close(logits_along(replayed, 20, tokens), logits_along(Generator(path, capacity=48), 20, tokens))
 
 
 @pytest.mark.parametrize("kind", ["int8", "fp8"])

@@ -10,7 +10,9 @@ from models.rotary import build_rotary
 from ort_attention.cli import terminal
 from ort_attention.generation import Generator
 from ort_attention.generation.sampling import generate, sampler
+from ort_attention.generation.tables import tabulate_rotary
 from ort_attention.generation.text import Text
+from ort_attention.graphs import Editor, tidy
 from tests.product.samples import decoder, fused_decoder
 
 TOKENS = np.random.default_rng(0).integers(96, size=40)
@@ -33,8 +35,24 @@ def test_every_kind_of_cache_gives_the_logits_of_one_long_prompt(cache, sizes):
     np.testing.assert_allclose(logits_along(generator), expected, atol=3e-2 if "dtype" in sizes else 1e-4)
 
 
-def test_a_model_that_counts_its_mask_can_be_static_as_it_is():
-    generator = Generator(build_contrib_decoder(DecoderConfig()), capacity=47, cache="static")
+def test_tables_are_precomputed_only_if_a_position_alone_decides_them():
+    model = fused_decoder()
+    stretched = model.clone()
+    angles = next(node for node in stretched.graph if node.op_type == "Mul")
+    edit, positions = Editor(stretched.graph, "stretch"), angles.inputs[0]
+    divisor = edit.op("Max", edit.op("ReduceMax", positions), edit.constant(np.array(30, np.float32)))
+    angles.replace_input_with(0, edit.op("Div", positions, divisor))
+    tidy(stretched)
+    for candidate, has_cos in ((model, False), (stretched, True)):
+        tabulate_rotary(candidate, capacity=47)
+        assert any(node.op_type == "Cos" for node in candidate.graph) == has_cos
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_model_that_counts_its_mask_can_be_static(fused):
+    model = build_contrib_decoder(DecoderConfig())
+    model = ort_attention.fuse(model, static_cache=True, verify=False).model if fused else model
+    generator = Generator(model, capacity=47, cache="static")
     np.testing.assert_allclose(logits_along(generator), logits_along(Generator(decoder(), capacity=40)), atol=1e-4)
 
 

@@ -1,7 +1,5 @@
 """Verification must see small twists, and must not object to rounding or to padded positions."""
 
-from pathlib import Path
-
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -12,10 +10,9 @@ from models.decoder import DecoderConfig, build_contrib_decoder
 from ort_attention import fusing
 from ort_attention.caches.nodes import input_names
 from ort_attention.files import load_model, save_model
+from ort_attention.graphs import Editor
 from ort_attention.verification import checker, verify_models
-from tests.product.samples import attention_nodes, decoder, fused_decoder
-
-CORPUS = Path(__file__).parents[3] / "shared" / "corpus"
+from tests.product.samples import CORPUS, attention_nodes, decoder, fused_decoder
 
 
 def set_attribute(name, value):
@@ -75,17 +72,27 @@ def test_a_model_that_is_wrong_only_in_place():
 def test_a_mismatch_writes_nothing(command, exported, tmp_path, monkeypatch):
     def rewrite_badly(model, **options):
         report = rewrite_model(model, **options)
-        forget_padding(attention_nodes(model)[0])
+        set_attribute("scale", 0.3)(attention_nodes(model)[0])
         return report
 
     rewrite_model = fusing.rewrite_model
     monkeypatch.setattr(fusing, "rewrite_model", rewrite_badly)
     result = command("fuse", exported, "-o", tmp_path / "out")
     assert result.status == 1
-    assert "left padding" in result.out
+    assert "Different" in result.out
     assert not (tmp_path / "out").exists()
-    with pytest.raises(ort_attention.MismatchError, match="left padding"):
+    with pytest.raises(ort_attention.MismatchError, match="is off by"):
         ort_attention.InferenceSession(exported)
+
+
+def test_a_model_that_reads_padded_positions_keeps_its_mask():
+    model = decoder()
+    pooled = Editor(model.graph, "pool").op("ReduceMean", model.graph.outputs[0], [1], keepdims=0)
+    pooled.dtype = ir.DataType.FLOAT
+    model.graph.outputs.append(pooled)
+    fused = ort_attention.fuse(model)
+    assert (len(fused.report.fused), fused.verification.status) == (2, "equal")
+    assert "reads padded positions" in fused.verification.notes[0]
 
 
 def test_onnxruntimes_operator_is_an_oracle_only_without_left_padding():

@@ -23,7 +23,7 @@ def ordered_inputs(op_type: str, inputs: dict[str, ir.Value]) -> list[ir.Value |
     return [inputs.get(name) for name in names[: max(map(names.index, inputs)) + 1]]
 
 
-def set_input(node: ir.Node, name: str, value: ir.Value) -> None:
+def set_input(node: ir.Node, name: str, value: ir.Value | None) -> None:
     index = input_names(node.op_type).index(name)
     node.resize_inputs(max(len(node.inputs), index + 1))
     node.replace_input_with(index, value)

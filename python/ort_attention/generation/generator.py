@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +12,9 @@ import onnx_ir as ir
 from ort_attention import runtime
 from ort_attention.errors import InputError, describe_error
 from ort_attention.files import ModelSource, as_model
-from ort_attention.generation.prepare import check_decoder, expose_logits, fix_sizes
+from ort_attention.generation.prepare import check_decoder, drop_padding, expose_logits, fix_sizes
+from ort_attention.generation.tables import tabulate_rotary
+from ort_attention.graphs import drop_unused_inputs
 from ort_attention.installation import onnxruntime
 from ort_attention.rewrite import rewrite_model
 from ort_attention.signature import Axis, Role, Signature
@@ -22,6 +25,7 @@ from ort_attention.stamp import is_safe_in_place
 Cache = Literal["growing", "in place", "static"]
 
 _NOT_CAPTURED, _CAPTURED = "-1", "1"
+_ALIGNMENT = 256
 
 
 class Generator:
@@ -42,12 +46,9 @@ class Generator:
         self.capacity = capacity
         self.notes: list[str] = []
         self.device = device
-        self._signature = Signature(decoder)
-        check_decoder(self._signature)
-        self._logits = expose_logits(decoder, last_only=not every_token).name
         self._every_token = every_token
-        if self._signature.find(Role.USED_LENGTH):
-            fix_sizes(self._signature, {Axis.BATCH: 1, Axis.PAST: capacity, Axis.TOTAL: capacity})
+        self._always_wide = Signature(decoder).find(Role.USED_LENGTH) is not None
+        self._signature, self._logits = self._prepare(decoder)
         self.replays = self.cache == "static" and device == "cuda"
         self._session = self._create_session(decoder, threads)
         self._tokens: list[int] = []
@@ -66,7 +67,7 @@ class Generator:
         return self.extend([token])
 
     def extend(self, tokens: Sequence[int] | np.ndarray) -> np.ndarray:
-        new = [int(token) for token in np.ravel(tokens)]
+        new = np.ravel(tokens).tolist()
         if not 0 < len(new) <= self.capacity - len(self._tokens):
             raise InputError(f"cannot add {len(new)} tokens to {len(self._tokens)} in a cache of {self.capacity}")
         if not self._signature.pasts:
@@ -87,6 +88,18 @@ class Generator:
             for past in self._signature.pasts
         }
 
+    def _prepare(self, decoder: ir.Model) -> tuple[Signature, str | None]:
+        """Returns the inputs that are left to feed, and the name of the logits."""
+        check_decoder(signature := Signature(decoder))
+        logits = expose_logits(decoder, last_only=not self._every_token)
+        drop_padding(decoder, signature)
+        if self._always_wide:
+            tabulate_rotary(decoder, self.capacity)
+            fix_sizes(decoder, signature, {Axis.BATCH: 1, Axis.PAST: self.capacity, Axis.TOTAL: self.capacity})
+        drop_unused_inputs(decoder)
+        signature.inputs = [entry for entry in signature.inputs if entry.value.is_graph_input()]
+        return signature, logits.name
+
     def _create_session(self, decoder: ir.Model, threads: int) -> Any:
         if self.replays:
             try:
@@ -105,11 +118,11 @@ class Generator:
 
     def _feeds(self, tokens: list[int], past: int, *, wide: bool = False) -> dict[str, np.ndarray]:
         total = past + len(tokens)
-        width = self.capacity if wide or self._signature.find(Role.USED_LENGTH) else total
+        width = self.capacity if wide or self._always_wide else total
         values = {
             Role.TOKENS: np.array(tokens),
             Role.POSITIONS: np.arange(past, total),
-            Role.MASK: np.arange(width) < total,
+            Role.MASK: np.arange(width) < total if self._signature.find(Role.MASK) else np.empty(0),
             Role.USE_CACHE: np.array(past > 0),
             Role.USED_LENGTH: np.array(total),
         }
@@ -123,9 +136,9 @@ class Generator:
                 feeds[entry.name] = np.broadcast_to(values[entry.role], shape).astype(entry.dtype.numpy(), order="C")
         return feeds
 
-    def _bind(self, inputs: dict[str, Any], logits: Any = None) -> Any:
+    def _bind_cache(self, logits: Any = None) -> Any:
         binding = self._session.io_binding()
-        for name, value in (inputs | self._pasts).items():
+        for name, value in self._pasts.items():
             binding.bind_ortvalue_input(name, value)
         binding.bind_output(self._logits) if logits is None else binding.bind_ortvalue_output(self._logits, logits)
         for past in self._signature.pasts:
@@ -142,8 +155,10 @@ class Generator:
         return options
 
     def _run(self, feeds: dict[str, np.ndarray]) -> np.ndarray:
-        inputs = {name: runtime.to_value(array, self.device) for name, array in feeds.items()}
-        binding = self._bind(inputs)
+        binding = self._bind_cache()
+        for name, array in feeds.items():
+            binding.bind_cpu_input(name, array)
+        binding.synchronize_inputs()
         self._session.run_with_iobinding(binding, self._run_options(_NOT_CAPTURED))
         logits, *presents = binding.get_outputs()
         if self.cache == "growing":
@@ -154,19 +169,38 @@ class Generator:
 
     def _run_fixed(self, feeds: dict[str, np.ndarray]) -> np.ndarray:
         if self._fixed is None:
-            inputs = {name: runtime.to_value(array.copy(), self.device) for name, array in feeds.items()}
             logits = runtime.empty_value([1, 1, self._vocabulary], ir.DataType.FLOAT, self.device)
-            self._fixed = _FixedStep(inputs, logits, self._bind(inputs, logits), self._run_options(_CAPTURED))
-        for name, array in feeds.items():
-            self._fixed.inputs[name].update_inplace(array)
+            binding = self._bind_cache(logits)
+            inputs = _InputBuffer(feeds, binding, self.device)
+            self._fixed = _FixedStep(inputs, logits, binding, self._run_options(_CAPTURED))
+        self._fixed.inputs.upload(feeds)
         self._session.run_with_iobinding(self._fixed.binding, self._fixed.options)
-        return np.array(self._fixed.logits.numpy()[0])
+        result = self._fixed.logits.numpy()[0]
+        return result.copy() if self.device == "cpu" else result  # on the CPU it is a view of the buffer
+
+
+class _InputBuffer:
+    """All inputs of a step, end to end in one device buffer, since each copy to a GPU costs several kernels' time."""
+
+    def __init__(self, feeds: dict[str, np.ndarray], binding: Any, device: str) -> None:
+        sizes = [-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in feeds.values()]
+        self._host = np.zeros(sum(sizes), np.uint8)
+        self._device = runtime.to_value(self._host.copy(), device)
+        self._views = {}
+        for (name, array), offset in zip(feeds.items(), itertools.accumulate(sizes, initial=0), strict=False):
+            self._views[name] = np.ndarray(array.shape, array.dtype, self._host, offset)
+            binding.bind_input(name, device, 0, array.dtype, list(array.shape), self._device.data_ptr() + offset)
+
+    def upload(self, feeds: dict[str, np.ndarray]) -> None:
+        for name, array in feeds.items():
+            self._views[name][...] = array
+        self._device.update_inplace(self._host)
 
 
 class _FixedStep(NamedTuple):
     """The buffers of a decode step. A captured graph holds their addresses, so they are refilled, never replaced."""
 
-    inputs: dict[str, Any]
+    inputs: _InputBuffer
     logits: Any
     binding: Any
     options: Any

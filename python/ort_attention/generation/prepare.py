@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
+from ort_attention.caches.nodes import named_inputs, set_input
 from ort_attention.errors import InputError
-from ort_attention.graphs import Editor, constant_of, tidy
+from ort_attention.graphs import Editor, constant_of, our_nodes, tidy
 from ort_attention.signature import Axis, Role, Signature
 
 _END = 2**63 - 1
@@ -64,8 +66,21 @@ def _head(logits: ir.Value) -> list[ir.Node]:
     return []
 
 
-def fix_sizes(signature: Signature, sizes: dict[Axis, int]) -> None:
+def drop_padding(model: ir.Model, signature: Signature) -> None:
+    """One sequence has no padding, so our nodes need not read the mask."""
+    mask = signature.find(Role.MASK)
+    for node in our_nodes(model):
+        if mask and named_inputs(node).get("key_mask") is mask.value:
+            set_input(node, "key_mask", None)
+
+
+def fix_sizes(model: ir.Model, signature: Signature, sizes: dict[Axis, int]) -> None:
     """Lets ONNX Runtime fold the arithmetic on these sizes, which would otherwise need copies from the host."""
     for entry in signature.inputs:
         dims = [sizes.get(axis, dim) if axis else dim for dim, axis in zip(entry.dims, entry.axes, strict=True)]
         entry.value.shape = ir.Shape(dims)
+        # A mask that only gives its width need not be uploaded in every step.
+        if entry.role == Role.MASK and all(node.op_type == "Shape" for node in entry.value.consumers()):
+            model.graph.inputs.remove(entry.value)
+            entry.value.const_value = ir.Tensor(np.ones(entry.shape(sizes), entry.dtype.numpy()), name=entry.name)
+            model.graph.register_initializer(entry.value)
