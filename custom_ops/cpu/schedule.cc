@@ -119,6 +119,7 @@ int SplitBegin(KeyRange keys, int split, int splits) {
 void AddTasks(Schedule& schedule, const Task& whole, int splits) {
   const int rows = whole.tile.rows * whole.tile.kv_heads;
   schedule.max_rows = std::max(schedule.max_rows, rows);
+  if (whole.tile.narrow) schedule.max_narrow_rows = std::max(schedule.max_narrow_rows, rows);
   schedule.any_wide |= !whole.tile.narrow;
   if (splits < 2) {
     schedule.tasks[schedule.count++] = whole;

@@ -41,6 +41,7 @@ struct Schedule {
   int64_t count = 0;
   int workers = 1;
   int max_rows = 0;  // in one task
+  int max_narrow_rows = 0;
   bool any_wide = false;
   int partials = 0;
   int max_partial_rows = 0;

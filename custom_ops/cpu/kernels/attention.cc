@@ -48,8 +48,8 @@ size_t LayOutWorkspace(const AttentionProblem& p, const Schedule& schedule, char
   carver.Take(memory.key_tiles, 2);
   carver.Take(memory.walker, KeyWalker::MemoryBytes(p));
   carver.Take(memory.lane_sums, rows * kLanes);
-  carver.Take(memory.bias, p.bias.data ? kLanes * kBiasStride : 0);
-  carver.Take(memory.scores, Min(rows, kPanelRows) * (kMaxTileKeys + kLanes));
+  carver.Take(memory.bias, p.bias.data ? kLanes * kScoreStride : 0);
+  carver.Take(memory.scores, Max(Min(rows, kPanelRows), schedule.max_narrow_rows) * kScoreStride);
   if (schedule.any_wide) {
     carver.Take(memory.panel_queries, query_floats);
     carver.Take(memory.panel_values, value_floats);

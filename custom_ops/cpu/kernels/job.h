@@ -13,11 +13,11 @@ inline constexpr int kPanelRows = kPanelVectors * kLanes;
 // How many rows ahead queries and outputs are prefetched.
 inline constexpr int kRowsAhead = 8;
 
-inline constexpr int kBiasStride = kMaxTileKeys + 16;  // not a power of two, to spread over the cache's sets
+inline constexpr int kScoreStride = kMaxTileKeys + 16;  // not a power of two, to spread over the cache's sets
 
 // The softmax of some rows so far. A row's output is values / sum.
 struct Sums {
-  float* max;     // [row], the largest score
+  float* max;     // [row], the largest score or a little less
   float* sum;     // [row], of exp(score - max)
   float* values;  // [row, padded channel], weighted likewise
 };
@@ -34,7 +34,7 @@ struct Workspace {
   Sums sums;
   KeyTile* key_tiles;  // the current one and the next
   char* walker;
-  float* scores;  // of one panel against one key tile
+  float* scores;  // of a narrow tile, or of one panel, against one key tile
   float* bias;    // [lane, key]
 
   float* lane_sums;  // narrow tiles only: [row, lane]
@@ -96,7 +96,7 @@ struct Job {
       using F = decltype(format);
       for (int row = 0; row < rows; ++row) {
         const char* from = BiasAt(first_row + row, position[0]);
-        float* to = memory.bias + row * kBiasStride;
+        float* to = memory.bias + row * kScoreStride;
         if (adjacent) {
           ForEachVector(count, [&](int i, int n) OA_INLINE_LAMBDA { Store(to + i, Read<F>(from, i, n)); });
         } else {

@@ -68,7 +68,7 @@ class Panel {
       job_.LoadBias(first_row_ + row, kLanes, tile_, first_key_, keys);
       for (int key = 0; key < keys; key += kLanes) {
         float* scores = job_.memory.scores + key * kRows + row;
-        ForEachColumn(bias + key, kBiasStride, [=](int i, Vec column) OA_INLINE_LAMBDA {
+        ForEachColumn(bias + key, kScoreStride, [=](int i, Vec column) OA_INLINE_LAMBDA {
           Store(scores + i * kRows, Load(scores + i * kRows) + column);
         });
       }

@@ -11,6 +11,8 @@ inline constexpr bool kFusedMultiplyAdd = true;
 OA_INLINE Vec MulAdd(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 OA_INLINE Vec Larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 
+OA_INLINE bool AnyLane(Ints mask) { return _mm256_movemask_ps(Vec(mask)); }
+
 OA_INLINE Vec ZipLow(Vec a, Vec b) {
   return _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), 0x20);
 }

@@ -18,6 +18,8 @@ inline constexpr bool kFusedMultiplyAdd = true;
 OA_INLINE Vec MulAdd(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 OA_INLINE Vec Larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 
+OA_INLINE bool AnyLane(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)); }
+
 OA_INLINE Vec ZipLow(Vec a, Vec b) {
   return _mm512_permutex2var_ps(a, __m512i(Ints{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}), b);
 }

@@ -18,10 +18,15 @@ OA_INLINE Vec Clamp(Vec x, float low, float high) {
 OA_INLINE Words RoundToInteger(Vec x) { return Words(x + kRounder) - Words(Splat(kRounder)); }
 OA_INLINE void StoreLowBytes(void* to, Words x) { Store(to, __builtin_convertvector(x, Bytes)); }
 
+struct TwoVectors {
+  Vec low, high;
+};
+
 template <int Bits>
 struct Format {
   static constexpr int kBits = Bits;
   static constexpr float kUnit = 1;
+  static constexpr bool kDecodesTwo = false;  // more cheaply than one after the other
 };
 
 struct Float32 : Format<32> {
@@ -65,13 +70,27 @@ OA_INLINE Words Float8Magnitude(Vec x) {
   return magnitude < kSmallestNormal ? RoundToInteger(magnitude * (8 / kSmallestNormal)) : normal;
 }
 
-// Both float8 types are read as float16: shifted by seven, a code is a float16 with a spare top exponent bit.
-struct Float8 : Format<8> {
+// Both float8 types are read as float16: shifted by seven, a code is a float16 with a spare top exponent bit, which
+// holds a copy of the sign. `Fix` clears that bit, or sets it for NaN.
+template <class Self>
+struct Float8Format : Format<8> {
+  static OA_INLINE Vec Decode(const void* from) { return HalfToFloat(Self::Fix(LoadSignedBytesAsHalves(from) << 7)); }
+#ifdef OA_SIMD_AVX512
+  static constexpr bool kDecodesTwo = true;
+  static OA_INLINE TwoVectors DecodeTwo(const void* from) {
+    using Wide = uint16_t __attribute__((vector_size(sizeof(Vec))));
+    const __m512i halves = __m512i(Self::Fix(Wide(_mm512_cvtepi8_epi16(Load<__m256i>(from))) << 7));
+    return {_mm512_cvtph_ps(_mm512_castsi512_si256(halves)), _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1))};
+  }
+#endif
+};
+
+struct Float8 : Float8Format<Float8> {
   static constexpr float kUnit = 256;
-  static OA_INLINE Vec Decode(const void* from) {
-    // The spare bit holds a copy of the sign. Only NaN, all ones, carries into it, and so ends with it set.
-    const Halves half = LoadSignedBytesAsHalves(from) << 7;
-    return HalfToFloat(half ^ ((half + 0x80) & 0x4000));
+  // Only NaN, all ones, carries into the spare bit.
+  template <class H>
+  static OA_INLINE H Fix(H half) {
+    return half ^ ((half + 0x80) & 0x4000);
   }
   static OA_INLINE void Encode(void* to, Vec x) {
     StoreLowBytes(to, x == x ? Float8Magnitude<7, 448>(x) | (Words(x) >> 24 & 0x80) : Words{} + 0x7f);
@@ -79,11 +98,11 @@ struct Float8 : Format<8> {
 };
 
 // It has no negative zero: that code is NaN.
-struct Float8Fnuz : Format<8> {
+struct Float8Fnuz : Float8Format<Float8Fnuz> {
   static constexpr float kUnit = 128;
-  static OA_INLINE Vec Decode(const void* from) {
-    const Halves half = LoadSignedBytesAsHalves(from) << 7;
-    return HalfToFloat((half & 0xbfff) | Halves(half == 0xc000));
+  template <class H>
+  static OA_INLINE H Fix(H half) {
+    return (half & 0xbfff) | H(half == 0xc000);
   }
   static OA_INLINE void Encode(void* to, Vec x) {
     const Words magnitude = Float8Magnitude<8, 240>(x);
@@ -101,6 +120,15 @@ OA_INLINE int64_t BytesOf(int64_t channels) {
 template <class F>
 OA_INLINE Vec Read(const void* row, int channel) {
   return F::Decode(static_cast<const char*>(row) + BytesOf<F>(channel));
+}
+
+template <class F>
+OA_INLINE TwoVectors ReadTwo(const void* row, int channel) {
+  if constexpr (F::kDecodesTwo) {
+    return F::DecodeTwo(static_cast<const char*>(row) + BytesOf<F>(channel));
+  } else {
+    return {Read<F>(row, channel), Read<F>(row, channel + kLanes)};
+  }
 }
 
 template <class F>

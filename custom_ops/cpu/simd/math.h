@@ -18,7 +18,7 @@ OA_INLINE Vec Polynomial(Vec x, float c0, Rest... rest) {
   }
 }
 
-// e^x for x <= 0. NaN stays NaN. Results below 2^-100 become 0, because subnormal weights are slow to multiply.
+// e^x for x up to 80. NaN stays NaN. Results below 2^-100 become 0, because subnormal weights are slow to multiply.
 OA_INLINE Vec Exp(Vec x) {
   const Vec power = x * 1.44269504f;
   // The minimax fit of 2^f on [-1/2, 1/2] that is exact at 0. Its relative error is 1e-7.

@@ -10,6 +10,7 @@ inline constexpr bool kFusedMultiplyAdd = true;
 
 OA_INLINE Vec MulAdd(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 OA_INLINE Vec Larger(Vec a, Vec b) { return vmaxq_f32(a, b); }
+OA_INLINE bool AnyLane(Ints mask) { return vmaxvq_u32(Words(mask)); }
 OA_INLINE Vec ZipLow(Vec a, Vec b) { return vzip1q_f32(a, b); }
 OA_INLINE Vec ZipHigh(Vec a, Vec b) { return vzip2q_f32(a, b); }
 OA_INLINE Vec SwapPairs(Vec a) { return vrev64q_f32(a); }

@@ -12,6 +12,8 @@ OA_INLINE Vec MulAdd(Vec a, Vec b, Vec c) { return a * b + c; }
 // Either operand may come back if one is NaN.
 OA_INLINE Vec Larger(Vec a, Vec b) { return a > b ? a : b; }
 
+OA_INLINE bool AnyLane(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+
 // The lanes of a and b in turn, from their lower or upper halves.
 OA_INLINE Vec ZipLow(Vec a, Vec b) { return Vec{a[0], b[0], a[1], b[1]}; }
 OA_INLINE Vec ZipHigh(Vec a, Vec b) { return Vec{a[2], b[2], a[3], b[3]}; }
