@@ -97,7 +97,7 @@ class Tiler {
 };
 
 // The whole problem is cut into about this many splits. Each begins with memory idle, so few and long ones are best:
-// on two cores, decode at 4,096 tokens took 1.04 ms in 16 and 1.31 ms in 64.
+// on two Zen 5 cores, int8 decode at 8,192 tokens took 0.54 ms in 8 and 0.89 ms in 256.
 int WantedSplits() { return kSplitsPerThread * HardwareThreads(); }
 
 int CountSplits(const Task& task, double all_cycles) {

@@ -13,8 +13,8 @@ constexpr int kBundleRows = kRegisters >= 32 ? 4 : 2;
 constexpr int kKeysPerStep = 4;
 constexpr int kValueVectors = 4;
 constexpr float kMaxSlack = 2;  // how far a score may lie above its row's `max`
-// Of a tile's keys, and so how far ahead memory is fetched. Zen 5 reads 93% as fast as a bare loop with 8 KiB, 87% with
-// 16 KiB, and 75% when keys and values are both fetched a whole tile ahead.
+// Of a tile's keys, and so how far ahead memory is fetched. Zen 5 reads about 90% as fast as a bare loop with 8 KiB,
+// 85% with 16 KiB, and 75% when keys and values are both fetched a whole tile ahead.
 constexpr int kNarrowTileBytes = 8 << 10;
 
 // Fetches what is multiplied next, at the pace of the arithmetic: a tile's values during its keys, and the next tile's

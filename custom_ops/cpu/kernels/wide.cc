@@ -9,7 +9,7 @@
 namespace oa::cpu::OA_ISA {
 namespace {
 
-// A panel's scores stay in L1. On Zen 5, 64 keys were 4% slower in bfloat16, and 128 no faster in any type.
+// A panel's scores stay in L1, and blocks of six or eight keys divide it. On Zen 5, 64 and 128 are no faster.
 constexpr int kWideTileKeys = 96;
 
 // One panel of rows against the keys of a tile that any of those rows can see.
