@@ -49,7 +49,7 @@ def decoder_feeds(model, past, new, padded=True):
     }
     for value in model.graph.inputs:
         if value.name.startswith("past"):
-            shape = (len(mask), value.shape[1], past, value.shape[3])
+            shape = (len(mask), value.shape[1], past, value.shape[3] if isinstance(value.shape[3], int) else 16)
             feeds[value.name] = random.standard_normal(shape).astype(value.dtype.numpy())
     return {value.name: feeds[value.name] for value in model.graph.inputs if value.name in feeds}, mask.astype(bool)
 

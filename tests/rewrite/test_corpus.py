@@ -36,7 +36,7 @@ def test_every_layer_is_absorbed_whole(name):
     remaining = operators(fused)
     assert remaining.count("Cos") <= 1
     if "moe" not in features:
-        assert not {"Softmax", "Range", "Trilu", "LessOrEqual", "Neg", "ScatterND"} & set(remaining)
+        assert not {"Softmax", "Greater", "Trilu", "LessOrEqual", "Neg", "ScatterND"} & set(remaining)
         assert remaining.count("Transpose") <= 1  # optimum's angles have one
 
 

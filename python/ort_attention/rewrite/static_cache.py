@@ -37,7 +37,12 @@ class _Rewirer:
         self.probes = [survey.probe_at(survey.plan, sizes | {PAST: past}) for past in self.pasts]
         self.replacements: dict[ir.Value, ir.Value] = {}
 
+    def _changes_shape(self, value: ir.Value) -> bool:
+        return len({probe.shape(value) for probe in self.probes}) > 1
+
     def varies(self, value: ir.Value) -> bool:
+        if self._changes_shape(value):
+            return True
         first, *others = (probe.data(value) for probe in self.probes)
         return not all(np.array_equal(first, other) for other in others)
 
@@ -75,7 +80,7 @@ class _Rewirer:
         node = value.producer()
         if node is None or value in self.replacements or not self.survey.facts[value].sized or not self.varies(value):
             return
-        if len({probe.shape(value) for probe in self.probes}) == 1:
+        if not self._changes_shape(value):
             if (positions := self._as_positions(value, node)) is not None:
                 self.replacements[value] = positions
                 return

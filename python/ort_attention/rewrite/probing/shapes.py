@@ -138,6 +138,9 @@ def _branch(probe: Probe, node: ir.Node) -> list[Shape]:
 def _cached_attention(probe: Probe, node: ir.Node) -> list[Shape]:
     heads, kv_heads = attribute(node, "num_heads"), attribute(node, "kv_num_heads")
     batch, tokens, width = _first(probe, node)
+    table = optional_input(node, 7 if node.op_type == "GroupQueryAttention" else 9)
+    if table is not None and probe.shape(table)[1:-1] not in ((), (tokens,)):
+        raise ValueError("a per-token rotary table has run out of rows")
     value = optional_input(node, 2)
     size = width // (heads + 2 * kv_heads) if value is None else width // heads
     value_size = size if value is None else probe.shape(value)[2] // kv_heads
