@@ -1,12 +1,13 @@
 """The case table, the random mixes and bad values, through the plugin provider."""
 
+import numpy as np
 import pytest
 
 from tests.amd.targets import IS_EMULATED, KERNELS, NEIGHBOURS, PRECISIONS, on_plugin, target
 from tests.ops import test_bad_input
 from tests.ops.bad_calls import BAD_VALUES
 from tests.ops.cases import CASES
-from tests.ops.inputs import prepared
+from tests.ops.inputs import Attention, prepared
 from tests.ops.mixes import MIXES
 
 
@@ -34,3 +35,18 @@ def test_mix(name, where):
 @on_plugin(("name", "kernels"), [(name, kernels) for name in BAD_VALUES for kernels in KERNELS])
 def test_wrong_value_on_the_device_gives_nan(name, kernels):
     test_bad_input.test_wrong_value_on_the_device_gives_nan(name, target(kernels))
+
+
+@on_plugin(("kernels",), [(kernels,) for kernels in KERNELS])
+def test_subnormal_values_are_not_lost(kernels):
+    """gfx90a's matrix cores read them as 0."""
+    call, _ = prepared(Attention("tiny", new=40, cache="no_past"), np.dtype(np.float16))
+    target(kernels).check(call.with_inputs(value=call.inputs["value"] * np.float16(2**-14)))
+
+
+@pytest.mark.skipif(not IS_EMULATED, reason="only the emulator is known to have matrix cores")
+@pytest.mark.parametrize("precision", PRECISIONS, ids=lambda precision: precision.name)
+def test_the_two_families_are_different_kernels(precision):
+    """They round differently, so equal bits would mean that the table tests one of them twice."""
+    call, expected = prepared(Attention("prompt", new=70), precision.dtype)
+    assert not np.array_equal(*(target(kernels, precision).check(call, expected)["output"] for kernels in KERNELS))

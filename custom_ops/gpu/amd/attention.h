@@ -18,7 +18,7 @@ class MfmaBlock {
   static constexpr int kStagesPerSpan = kSpan / S::kStageKeys;
   static constexpr int kRowChunks = kChannels / kChunk;
   static constexpr int kChunksPerThread = S::kStageKeys * kRowChunks / kThreads;
-  // gfx90a's matrix cores read a subnormal float16 as 0, so the weights use the top of the type's range.
+  // The weights use the top of float16's range, so that small ones are not subnormal.
   static constexpr float kWeightScale = std::is_same_v<T, Half> ? 0x1p15f : 1;
   static_assert(kWaveSize == kSide * kQuarters);
 
@@ -111,7 +111,18 @@ class MfmaBlock {
       fetched.keys[i].Store(&shared_.stage.keys[ChunkKey(i)][ChunkChannel()]);
       fetched.values[i].Store(&shared_.stage.values[ChunkKey(i)][ChunkChannel()]);
     }
+    if constexpr (kFlushesSubnormals<T>) {
+      bool found = false;
+#pragma unroll
+      for (const RawChunk& chunk : fetched.values) found |= HasSubnormal(chunk);
+      shared_.subnormals[threadIdx.x / kWaveSize] = Ballot(found) != 0;
+    }
     __syncthreads();
+  }
+
+  // A row that sees one key must give that key's value, however small. The slower float32 product keeps it.
+  OA_DEVICE bool ValuesNeedFloat32() const {
+    return kFlushesSubnormals<T> && __builtin_bit_cast(uint32_t, shared_.subnormals);
   }
 
   // scores[t][i] belongs to this key of the stage.
@@ -131,7 +142,7 @@ class MfmaBlock {
     }
     Adjust(stage, first_key, scores);
     Exponentiate(scores);
-    AddValues(scores);
+    ValuesNeedFloat32() ? AddValues<float>(scores) : AddValues<T>(scores);
   }
 
   template <class Use>
@@ -184,10 +195,11 @@ class MfmaBlock {
 
   // V' is read without a transposed copy. A lane loads 4 keys x 4 neighbouring channels, and gives one channel to each
   // of four products. So output_[4 * group + j][i] is channel 64 * group + 16 * quarter + 4 * i + j.
+  template <class Product>
   OA_DEVICE void AddValues(const Scores& weights) {
 #pragma unroll
     for (int t = 0; t < kKeyTiles; ++t) {
-      const Operand<T> packed = ToVector<T>(weights[t]);
+      const Operand<Product> packed = ToVector<Product>(weights[t]);
 #pragma unroll
       for (int first = 0; first < kChannelTiles; first += kHeld) {
         Operand<T> rows[kHeld];
@@ -196,7 +208,7 @@ class MfmaBlock {
           rows[i] = Operand<T>::Load(&shared_.stage.values[HeldKey(t, i)][first * kSide + column_ * kHeld]);
         }
 #pragma unroll
-        for (int j = 0; j < kHeld; ++j) MultiplyAdd(Gather<T>(rows, j), packed, output_[first + j]);
+        for (int j = 0; j < kHeld; ++j) MultiplyAdd(Gather<Product>(rows, j), packed, output_[first + j]);
       }
     }
   }

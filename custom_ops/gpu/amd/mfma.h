@@ -17,6 +17,23 @@ using Sums = float __attribute__((vector_size(16)));
 template <class T>
 using Operand = VectorOf<T, kHeld>;
 
+// gfx90a's matrix cores read a subnormal float16, one below 6.1e-5, as 0.
+#ifdef __gfx90a__
+template <class T>
+inline constexpr bool kFlushesSubnormals = std::is_same_v<T, Half>;
+#else
+template <class T>
+inline constexpr bool kFlushesSubnormals = false;
+#endif
+
+OA_DEVICE bool HasSubnormal(const VectorOf<Half, kChunk>& halves) {
+  // Adding 0x7fff sets the top bit of each half that is not 0, and adding 0x7c00 that of each normal one.
+  uint32_t found = 0;
+#pragma unroll
+  for (uint32_t word : halves.words) found |= ((word & 0x7fff7fff) + 0x7fff7fff) & ~((word & 0x7fff7fff) + 0x7c007c00);
+  return found & 0x80008000;
+}
+
 // D += A B
 OA_DEVICE void MultiplyAdd(Operand<Half> a, Operand<Half> b, Sums& sums) {
   using Halves = _Float16 __attribute__((vector_size(8)));
@@ -36,9 +53,9 @@ OA_DEVICE void MultiplyAdd(const Operand<float>& a, const Operand<float>& b, Sum
   for (int i = 0; i < kHeld; ++i) sums = __builtin_amdgcn_mfma_f32_16x16x4f32(a[i], b[i], sums, 0, 0, 0);
 }
 
-// Value `index` of each of four operands.
-template <class T>
-OA_DEVICE Operand<T> Gather(const Operand<T> (&rows)[kHeld], int index) {
+// Value `index` of each of four operands, as it is or as float32.
+template <class T, class Row>
+OA_DEVICE Operand<T> Gather(const Row (&rows)[kHeld], int index) {
   if constexpr (sizeof(T) == 4) {
     return {{rows[0][index], rows[1][index], rows[2][index], rows[3][index]}};
   } else {

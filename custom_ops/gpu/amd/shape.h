@@ -5,8 +5,9 @@
 
 namespace oa::gpu::amd {
 
-inline constexpr int kThreads = 256;
-inline constexpr int kRows = 64;
+inline constexpr int kWaves = 4;
+inline constexpr int kThreads = 64 * kWaves;
+inline constexpr int kRows = 16 * kWaves;
 inline constexpr int kMaxRowBytes = 512;
 
 template <class T, int kChannels>
@@ -26,6 +27,7 @@ struct Shape {
       Stage stage;
     };
     SpanTable table;
+    bool subnormals[kWaves];                          // among the values that each wave staged
     alignas(QueryTile) char tile[sizeof(QueryTile)];  // LDS cannot hold a type that has a constructor
   };
 

@@ -46,10 +46,12 @@ floatx4 MultiplyShorts(shortx4 a, shortx4 b, floatx4 c, Widen widen) {
   return operands.Run();
 }
 
-// The compiler's own conversion is a slow call.
+// A table, because the compiler's conversion is a slow call. As on gfx90a, a subnormal counts as 0.
 const std::vector<float> kHalves = [] {
   std::vector<float> values;
-  for (int bits = 0; bits < 1 << 16; ++bits) values.push_back(__builtin_bit_cast(_Float16, uint16_t(bits)));
+  for (int bits = 0; bits < 1 << 16; ++bits) {
+    values.push_back(__builtin_bit_cast(_Float16, uint16_t(bits & 0x7c00 ? bits : 0)));
+  }
   return values;
 }();
 
