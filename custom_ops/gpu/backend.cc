@@ -41,6 +41,7 @@ Job Describe(const AttentionProblem& p) {
   job.whole_cache = whole_heads && job.cache_alignment >= Min<int64_t>(RowBytes(p.cache.type, 8), 16);
   job.whole_output = whole_heads && Alignment(p.output.data) == 16;
   job.whole_rotation = p.rotation.width % 16 == 0 && Alignment(p.rotation.cos, p.rotation.sin) == 16;
+  job.paired_bias = Alignment(p.bias.data, RowBytes(p.type, p.lengths.total)) >= RowBytes(p.type, 2);
   return job;
 }
 
@@ -74,6 +75,10 @@ int CountSplits(const Job& job, const AttentionKernel& kernel, const Device& dev
   if (p.qk || tiles >= 4 * slots) return 1;
   if (g_tune[0]) return Max<int64_t>(1, Min<int64_t>(job.Spans(), g_tune[0] / tiles));
   const int spans = p.mask.window < 0 ? job.Spans() : Min(job.Spans(), (p.mask.window + p.query_length) / kSpan + 2);
+  if (const int64_t splits = Min<int64_t>(device.multiprocessors / tiles, Max(spans, 1));
+      kernel.streams_alone && !p.mask.blocks.rows && 8 * tiles * splits >= 7 * device.multiprocessors) {
+    return static_cast<int>(splits);
+  }
   const int overhead = 2 + kernel.rows / 16;
   int best = 1;
   int64_t best_time = INT64_MAX;
@@ -183,8 +188,10 @@ void Attend(const AttentionPlan& plan, const Options& options, void* stream, Scr
 
   CopyCache(plan.before, p, queue);
   Prepare(job, queue);
+  if (g_tune[4]) Prepare(job, queue);
   if (kernel.launch) kernel.launch(job, queue);
   if (job.tiling.splits > 1) MergeSplits(job, queue);
+  if (job.tiling.splits > 1 && g_tune[3]) MergeSplits(job, queue);
   CopyCache(plan.after, p, queue);
 }
 

@@ -57,6 +57,7 @@ struct Job {
   bool whole_inputs;  // Q, K, V and the norm weights
   bool whole_cache;
   bool whole_output;
+  bool paired_bias;
   bool whole_rotation;  // the tables, and the channels that they turn
 
   OA_SHARED int Spans() const { return CeilDiv(problem.lengths.total, kSpan); }
@@ -73,6 +74,8 @@ struct AttentionKernel {
   int resident = 1;  // blocks on a multiprocessor
   bool persistent = false;
   bool can_append = false;
+  // One block on each multiprocessor is enough to reach the memory's bandwidth, and more would only add splits.
+  bool streams_alone = false;
 };
 
 inline int g_tune[6];

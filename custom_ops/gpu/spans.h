@@ -89,7 +89,8 @@ OA_DEVICE uint64_t VisibleBits(const Job& job, const QueryTile& tile, int row, i
 }
 
 // The whole waves that scan together.
-template <class Sync>
+// `kPackedMask` only leaves out code: it promises that key_mask comes as Job::key_bits.
+template <class Sync, bool kPackedMask = false>
 struct Scanner {
   const Job& job;
   const QueryTile& tile;
@@ -101,7 +102,7 @@ struct Scanner {
   // Nobody may still be reading the table. Ends with `sync`.
   OA_DEVICE void Scan(const SpanRun& run) const {
     const AttentionProblem& p = job.problem;
-    const bool reads_mask = p.mask.keys && !job.key_bits;
+    const bool reads_mask = !kPackedMask && p.mask.keys && !job.key_bits;
     if (reads_mask) ReadKeyMask(run);
     if (OA_RARELY(p.mask.blocks.rows && run.count > 0)) ReadLayout(run);
     if (reads_mask || p.mask.blocks.rows) sync();
@@ -118,19 +119,30 @@ struct Scanner {
 
  private:
   OA_DEVICE void ReadKeyMask(const SpanRun& run) const {
-    constexpr int kInFlight = 4;
-    const int keys = run.InRound() * kSpan;
-    for (int base = thread; base < keys; base += kInFlight * threads) {
-      bool unmasked[kInFlight];
+    const Integers& mask = job.problem.mask.keys;
+    if (mask.type == DataType::kInt64) return ReadKeyMask(run, static_cast<const int64_t*>(mask.data));
+    if (mask.type == DataType::kInt32) return ReadKeyMask(run, static_cast<const int32_t*>(mask.data));
+    ReadKeyMask(run, static_cast<const uint8_t*>(mask.data));
+  }
+
+  // Nothing else is in flight yet, so each wait for memory adds to the kernel's time.
+  template <class Flag>
+  OA_DEVICE void ReadKeyMask(const SpanRun& run, const Flag* mask) const {
+    constexpr int kInFlight = 16;
+    const unsigned keys = run.InRound() * kSpan;
+    mask += tile.entry * job.problem.mask.keys_stride;
+#pragma unroll 1
+    for (unsigned base = thread; base < keys; base += kInFlight * threads) {
+      Flag flags[kInFlight];
 #pragma unroll
       for (int j = 0; j < kInFlight; ++j) {
-        const int i = base + j * threads, key = run.FirstKey(i / kSpan) + i % kSpan;
-        unmasked[j] = i < keys && key < tile.sequence.keys && KeyIsUnmasked(job.problem.mask, tile.entry, key);
+        const unsigned i = Min(base + j * threads, keys - 1);
+        flags[j] = mask[Min<int>(run.FirstKey(i / kSpan) + i % kSpan, tile.sequence.keys - 1)];
       }
 #pragma unroll
       for (int j = 0; j < kInFlight; ++j) {
-        const int i = base + j * threads;
-        const WaveMask bits = Ballot(unmasked[j]);
+        const unsigned i = base + j * threads;
+        const WaveMask bits = Ballot(flags[j] != 0);
         if (i < keys && i % kWaveSize == 0) reinterpret_cast<WaveMask*>(table.live)[i / kWaveSize] = bits;
       }
     }
@@ -204,13 +216,14 @@ struct Scanner {
     table.masked[i] = (live & seen_by_all) != kWholeSpan;
   }
 
+  // Of all the entry's tokens: the tile also reads the keys that other tiles' tokens should have written.
   OA_DEVICE void CheckSlots() const {
     const KvCache& cache = job.problem.cache;
 
 #pragma unroll 1
-    for (int query = tile.first_query + thread; query <= tile.last_query; query += threads) {
-      const bool skipped = cache.paging.slots[tile.sequence.first_token + query] == -1;
-      if (!skipped && FindNewSlot(cache, tile.sequence, tile.entry, query).block < 0) table.faulty = 1;
+    for (int token = thread; token < tile.sequence.new_keys; token += threads) {
+      const bool skipped = cache.paging.slots[tile.sequence.first_token + token] == -1;
+      if (!skipped && FindNewSlot(cache, tile.sequence, tile.entry, token).block < 0) table.faulty = 1;
     }
   }
 };

@@ -198,7 +198,11 @@ OA_DEVICE void AppendToken(const Job& job, const Sequence& s, int entry, int tok
                         active ? channels : 0, job.whole_inputs};
   };
   const GlobalRow<T> values = input(p.value, p.value_head_size);
-  Chunk value = values.Load(lanes.index * kChunk);  // in flight while the key is worked on
+  // In flight while the key is worked on; a cache of the data type takes it as it is.
+  const int own_channel = lanes.index * kChunk;
+  const bool forwards = !kQuantised && job.whole_inputs && job.whole_cache && own_channel < values.channels;
+  VectorOf<T, kChunk> value;
+  if (forwards) value = VectorOf<T, kChunk>::Load(values.data + own_channel);
 
   const int64_t table_row =
       active && p.rotation.width ? p.rotation.Row(entry, s.first_token + token, s.new_position + token) : 0;
@@ -208,12 +212,13 @@ OA_DEVICE void AppendToken(const Job& job, const Sequence& s, int entry, int tok
                     StoreInCache<T, kQuantised>(job, p.cache.key.Row(slot.block, head, slot.row), p.cache.key_scale,
                                                 head, channel, p.head_size, chunk);
                   });
+  char* value_row = p.cache.value.Row(slot.block, head, slot.row);
+  if (forwards) value.Store(reinterpret_cast<T*>(value_row) + own_channel);
+  const int stride = lanes.count * kChunk;
 #pragma unroll 1
-  for (int channel = lanes.index * kChunk; channel < values.channels;) {
-    StoreInCache<T, kQuantised>(job, p.cache.value.Row(slot.block, head, slot.row), p.cache.value_scale, head, channel,
-                                values.channels, value);
-    channel += lanes.count * kChunk;
-    value = values.Load(channel);
+  for (int channel = own_channel + forwards * stride; channel < values.channels; channel += stride) {
+    StoreInCache<T, kQuantised>(job, value_row, p.cache.value_scale, head, channel, values.channels,
+                                values.Load(channel));
   }
 }
 

@@ -175,7 +175,7 @@ def _value(case, name, index, value, nan, right=None):
 # Each for a few new tokens and for many, which take different kernels. A paged output has its entries end to end.
 BAD_VALUES = {
     **{f"rotary_id_{v}": _value(ROTARY, "position_ids", (1, 2), v, at[1, 2], at[0,]) for v in (-1, 14, 2**40)},
-    **{f"rotary_start_{v}": _value(START, "position_ids", 0, v, at[:, -1]) for v in (-5, 10, 2**63 - 1)},
+    **{f"rotary_start_{v}": _value(START, "position_ids", 0, v, at[:, -1]) for v in (-5, 14, 2**63 - 1)},
     **{
         f"{name}_{case.new}_tokens": bad
         for case in (CHUNK, LONG_CHUNK)
@@ -221,6 +221,8 @@ BAD_VALUES = {
 
 # A GPU cannot tell these from valid values without reading them on the host.
 REFUSED_ON_THE_HOST = {
+    # Its first tokens are valid, and a GPU rotates them from the new start.
+    "rotary_start_10": _value(START, "position_ids", 0, 10, at[:, -1]),
     "scale_zero": Bad(INT8, setting("k_scale", 0, 0), "k_scale|positive|0"),
     "scale_nan": Bad(INT8, setting("v_scale", (0, 1, 0, 3), np.nan), "v_scale|finite|nan"),
     "sparse_first_offset": Bad(SPARSE, setting("block_row_indices", (1, 0), 1), "block_row_indices|must be 0|1"),

@@ -3,9 +3,6 @@
 
 #include "gpu/numbers.h"
 
-#ifndef OA_L2
-#define OA_L2 ".L2::128B"
-#endif
 namespace oa::gpu {
 
 OA_DEVICE uint32_t SharedAddress(const void* pointer) {
@@ -13,11 +10,12 @@ OA_DEVICE uint32_t SharedAddress(const void* pointer) {
 }
 
 // 16 aligned bytes; zeros, without reading, if not `wanted`.
+
 OA_DEVICE void CopyAsync(uint32_t to, const void* from, bool wanted) {
-  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global" OA_L2
-               " [%0], [%1], 16, skip; }" ::"r"(to),
-               "l"(from), "r"(uint32_t{wanted})
-               : "memory");
+  asm volatile(
+      "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; }" ::"r"(to),
+      "l"(from), "r"(uint32_t{wanted})
+      : "memory");
 }
 
 // Fills 16 bytes from the first `bytes` of `from`, then with zeros. `alignment` divides both `from` and `bytes`.

@@ -17,6 +17,12 @@ OA_DEVICE float Exp2(float x) {
   return x;
 }
 
+// The same value, but not to the compiler, which would otherwise prepare a rare branch's arithmetic on every pass.
+OA_DEVICE int Opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // The approximation is as precise as a 16-bit type.
 template <class T>
 OA_DEVICE float Tanh(float x) {
@@ -25,43 +31,59 @@ OA_DEVICE float Tanh(float x) {
   return x;
 }
 
-// How products become scores. With a positive scale and nothing else, they stay as they are, and the scale joins the
-// multiplication that the exponential needs anyway.
-struct Scoring {
-  OA_DEVICE Scoring(const AttentionProblem& p, float scale)
-      : scale(scale), adjusts(p.softcap > 0 || p.bias.data || !(scale > 0)) {}
+// Adds the bias of the keys from `first_key` on.
+template <class T, int kTiles>
+OA_DEVICE void AddBias(const Job& job, const QueryTile& tile, int row, int first_key, float* scores) {
+  constexpr int kAhead = 4 * kSpan;  // keys: a bias is large and read once, so it comes from far
+  const AttentionProblem& p = job.problem;
+  const int key = first_key + FragmentColumn(), keys = p.lengths.total - key;
+  const T* rows[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const TileRow at = tile.Row(job, row + 8 * half);
+    const int query = Max(Min(at.query, tile.last_query), 0);
+    rows[half] = static_cast<const T*>(p.bias.data) + p.bias.Offset(tile.entry, at.head, query, p.lengths.total) + key;
+    if (const int ahead = kAhead + FragmentColumn() * kTiles; ahead < keys) PrefetchToL2(rows[half] + ahead);
+  }
+  if (job.paired_bias && first_key + 8 * kTiles <= p.lengths.total) {
+    VectorOf<T, 2> pairs[2 * kTiles];
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) pairs[i] = VectorOf<T, 2>::Load(rows[i % 2] + i / 2 * 8);
+#pragma unroll
+    for (int i = 0; i < 4 * kTiles; ++i) scores[i] += pairs[i / 2][i % 2];
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < 4 * kTiles; ++i) scores[i] += ToFloat(rows[i / 2 % 2][Min(i / 4 * 8 + i % 2, keys - 1)]);
+}
 
-  // What a score in the registers must be multiplied by.
-  OA_DEVICE float Unit() const { return adjusts ? 1 : scale; }
+// How products become scores. Unless a bias must be added, the last factor, the scale or the cap, is left out here
+// and joins the multiplication that the exponential needs anyway.
+struct Scoring {
+  OA_DEVICE Scoring(const AttentionProblem& p, float scale) : scale(scale) {
+    inner = __fdividef(scale, p.softcap);
+    adjusts = p.softcap > 0 || p.bias.data || !(scale > 0);
+    unit = !adjusts ? scale : p.softcap > 0 && !p.bias.data ? p.softcap : 1;
+  }
 
   template <class T, int kTiles>
   OA_DEVICE void Adjust(const Job& job, const QueryTile& tile, int row, int first_key, float* scores) const {
     const AttentionProblem& p = job.problem;
     if (p.softcap > 0) {
-      const float inner = __fdividef(scale, p.softcap);
 #pragma unroll
-      for (int i = 0; i < 4 * kTiles; ++i) scores[i] = p.softcap * Tanh<T>(scores[i] * inner);
-    } else {
-#pragma unroll
-      for (int i = 0; i < 4 * kTiles; ++i) scores[i] *= scale;
+      for (int i = 0; i < 4 * kTiles; ++i) scores[i] = Tanh<T>(scores[i] * inner);
+      if (!p.bias.data) return;
     }
-    if (!p.bias.data) return;
+    const float factor = p.softcap > 0 ? p.softcap : scale;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const TileRow at = tile.Row(job, row + 8 * half);
-      const int key = first_key + FragmentColumn(), keys = at.real ? p.lengths.total - key : 0;
-      const T* bias =
-          static_cast<const T*>(p.bias.data) + p.bias.Offset(tile.entry, at.head, at.query, p.lengths.total) + key;
-#pragma unroll
-      for (int i = 0; i < 2 * kTiles; ++i) {
-        const int column = i / 2 * 8 + i % 2;
-        if (column < keys) scores[i / 2 * 4 + 2 * half + i % 2] += ToFloat(bias[column]);
-      }
-    }
+    for (int i = 0; i < 4 * kTiles; ++i) scores[i] *= factor;
+    if (p.bias.data) AddBias<T, kTiles>(job, tile, row, first_key, scores);
   }
 
   float scale;
-  bool adjusts;
+  float inner;   // what a product is multiplied by inside the cap
+  bool adjusts;  // Adjust must be called
+  float unit;    // what a score in the registers must be multiplied by; positive
 };
 
 // The scores are those of the keys from `offset` on in the span at `first_key`. Replacing a hidden one, rather than
@@ -85,7 +107,7 @@ OA_DEVICE void HideKeys(const Job& job, const QueryTile& tile, int row, int firs
 struct RunningSoftmax {
   // A row's reference moves only when a score passes it by this many powers of two. Weights stay far from float16's
   // limit, and after the first keys the sums almost never need rescaling.
-  static constexpr float kSlack = 6;
+  static constexpr int kSlack = 6;
 
   float reference[2] = {-INFINITY, -INFINITY};
   float sum[2] = {0, 0};  // of this lane's columns
@@ -94,7 +116,7 @@ struct RunningSoftmax {
   // Turns scores into weights.
   template <int kTiles>
   OA_DEVICE void Update(const AttentionProblem& p, const Scoring& scoring, float* scores) {
-    const float unit = scoring.Unit() * kLog2E;
+    const float unit = scoring.unit * kLog2E;
     float offset[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -124,6 +146,31 @@ struct RunningSoftmax {
     }
     sum[0] = sums[0] + sums[1];
     sum[1] = sums[2] + sums[3];
+  }
+
+  // The short way from products to weights, `put(i, w[2i], w[2i + 1])`, for scores that need no mask and no bias. It
+  // trusts the references instead of finding the maxima, and sees from the sums whether they had to move. If so, it
+  // returns false and has changed nothing. A row that has no reference yet gets infinite weights, and fails too.
+  template <class T, int kTiles, bool kCapped, class Put>
+  OA_DEVICE bool TryUpdate(const Scoring& scoring, const float* products, Put put) {
+    const float unit = scoring.unit * kLog2E, offset[2] = {reference[0] * unit, reference[1] * unit};
+    float sums[4];
+#pragma unroll
+    for (int i = 0; i < 4 * kTiles; i += 2) {
+      float weights[2];
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const float score = kCapped ? Tanh<T>(products[i + j] * scoring.inner) : products[i + j];
+        weights[j] = Exp2(fmaf(score, unit, -offset[i / 2 % 2]));
+        sums[i % 4 + j] = i < 4 ? weights[j] : sums[i % 4 + j] + weights[j];
+      }
+      put(i / 2, weights[0], weights[1]);
+    }
+    const float upper = sums[0] + sums[1], lower = sums[2] + sums[3];
+    if (__any_sync(~0u, fmaxf(upper, lower) > (2 * kTiles << kSlack))) return false;
+    sum[0] += upper;
+    sum[1] += lower;
+    return true;
   }
 
   // Whether any row of the warp needs Rescale.

@@ -7,7 +7,7 @@
 
 #include "gpu/nvidia/fragment_output.h"
 #include "gpu/sm80/products.h"
-#include "gpu/sm80/shape.h"
+#include "gpu/sm80/stage_loader.h"
 #include "gpu/sm80/warp_results.h"
 #include "gpu/token_rows.h"
 
@@ -29,7 +29,8 @@ class Block {
   static constexpr int kSums = Shape::kValueChannels / 2;
 
  public:
-  OA_DEVICE Block(const Arguments& arguments, const QueryTile& tile, int first_channel)
+  // Reads no memory, not even `tile`, so it can run before the previous kernel ends.
+  OA_DEVICE Block(const Arguments& arguments, const QueryTile& tile, int kv_head, int first_channel)
       : job_(arguments.job),
         p_(job_.problem),
         tile_(tile),
@@ -37,7 +38,8 @@ class Block {
         row_warps_(Shape::kWide ? kWarps : arguments.row_warps),
         stages_(Shape::kWide ? 2 : arguments.stages),
         queries_(SharedMemory() + kTileBytes + SpanTable::Bytes(p_)),
-        ring_(queries_ + Shape::Rows(row_warps_) * Shape::kQueryPitch) {}
+        ring_(queries_ + Shape::Rows(row_warps_) * Shape::kQueryPitch),
+        loader_(job_, kv_head, warp_, first_channel, ring_) {}
 
   OA_DEVICE void Run() {
     const bool copies_queries = !kQuantised && !TransformsQueries(p_);
@@ -58,13 +60,14 @@ class Block {
       for (int lead = stages_ - 1; consuming.spans;) {
         if (lead == 0) AwaitOldestStage();
         if (loading.spans) {
-          LoadStage(run, loading, ring_ + load_slot * Shape::kStageBytes);
+          loader_.Load(tile_, table_, loading.Span(), run.FirstKey(loading.Span()), loading.first_key,
+                       load_slot * Shape::kStageBytes);
           loading.Next();
         }
         CommitCopies();
         load_slot = load_slot + 1 < stages_ ? load_slot + 1 : 0;
         if (lead == 0) {
-          Consume(run, consuming, ring_ + slot * Shape::kStageBytes, scoring);
+          Consume(run, consuming, slot * Shape::kStageBytes, scoring);
           consuming.Next();
           slot = slot + 1 < stages_ ? slot + 1 : 0;
         } else if (--lead == 0 && !has_queries) {
@@ -85,6 +88,9 @@ class Block {
   OA_DEVICE int RowWarp() const { return warp_ & (row_warps_ - 1); }
   OA_DEVICE int KeyWarp() const { return Shape::kWide ? 0 : warp_ >> (row_warps_ / 2); }
   OA_DEVICE int KeyWarps() const { return Min(kWarps >> (row_warps_ / 2), kStageKeys / kStepKeys); }
+  // In a decode step one warp is enough to scan, to append or to fetch Q, so each job starts with another warp.
+  static OA_DEVICE int QueryThread() { return (threadIdx.x + 3 * 32) % kThreads; }
+  static OA_DEVICE int AppendThread() { return (threadIdx.x + 32) % kThreads; }
   // The other rows hold leftovers. Rows never mix, so what becomes of those is dropped.
   OA_DEVICE int RowsToLoad() const { return RoundUp(tile_.rows, 4); }
   OA_DEVICE int FirstRow() const { return RowWarp() * kRowTiles * 16; }
@@ -103,9 +109,13 @@ class Block {
 
   OA_DEVICE void AwaitOldestStage() const {
     static_assert(kMaxStages == 4);
-    if (stages_ == 2) AwaitCopies<0>();
-    if (stages_ == 3) AwaitCopies<1>();
-    if (stages_ == 4) AwaitCopies<2>();
+    if (stages_ == 4) {
+      AwaitCopies<2>();
+    } else if (stages_ == 3) {
+      AwaitCopies<1>();
+    } else {
+      AwaitCopies<0>();
+    }
     // With all four dividing the keys, each warp reads just the rows that it loaded.
     if (KeyWarps() == kWarps) return __syncwarp();
     __syncthreads();
@@ -114,7 +124,7 @@ class Block {
   OA_DEVICE void CopyQueries() const {
     constexpr unsigned kPieces = Shape::kKeyChannels * sizeof(T) / 16;
 #pragma unroll 1
-    for (unsigned i = threadIdx.x; i < RowsToLoad() * kPieces; i += kThreads) {
+    for (unsigned i = QueryThread(); i < RowsToLoad() * kPieces; i += kThreads) {
       const int byte = i % kPieces * 16;
       const TileRow row = tile_.Row(job_, i / kPieces);
       CopyPadded(queries_ + i / kPieces * Shape::kQueryPitch + byte,
@@ -127,7 +137,7 @@ class Block {
   OA_DEVICE void TransformQueries(float key_scale) const {
     constexpr int kLanes = LanesPerRow(Shape::kKeyChannels);
 #pragma unroll 1
-    for (int row = threadIdx.x / kLanes; row < RowsToLoad(); row += kThreads / kLanes) {
+    for (int row = QueryThread() / kLanes; row < RowsToLoad(); row += kThreads / kLanes) {
       T* to = reinterpret_cast<T*>(queries_ + row * Shape::kQueryPitch);
       const RowLanes lanes = {kLanes, static_cast<int>(threadIdx.x % kLanes)};
       TransformQuery<T>(job_, tile_, row, lanes, Shape::kKeyChannels, [&](int first, const Chunk& chunk) {
@@ -164,88 +174,67 @@ class Block {
     constexpr int kLanes = LanesPerRow(Shape::kKeyChannels);
     const Sequence& s = tile_.sequence;
 #pragma unroll 1
-    for (int first = 0; first < s.new_keys; first += kThreads / kLanes) {
-      const int token = first + threadIdx.x / kLanes;
+    for (int first = AppendThread() / 32 * 32 / kLanes; first < s.new_keys; first += kThreads / kLanes) {
+      const int token = first + lane_ / kLanes;
       const unsigned span = (s.new_position + token) / kSpan;
-      const bool active = token < s.new_keys && span % job_.tiling.splits == tile_.split;
+      const bool active = token < s.new_keys && span % job_.tiling.by_splits == tile_.split;
       if (!__any_sync(~0u, active)) continue;
       AppendToken<T, kQuantised>(job_, s, tile_.entry, token, tile_.kv_head, active,
                                  {kLanes, static_cast<int>(threadIdx.x % kLanes)});
     }
   }
 
-  // Each warp loads a quarter of the keys, which lie together even in a paged cache.
-  OA_DEVICE void LoadStage(const SpanRun& run, const Parts& part, char* stage) const {
-    const int span = part.Span(), row = warp_ * (kStageKeys / kWarps);
-    const unsigned key = part.first_key + row;
-    CacheSlot slot = table_.Slot(p_.cache, tile_, span, run.FirstKey(span), key / kPageRun);
-    slot.row += key % kPageRun;
-    const auto live = static_cast<uint32_t>(table_.live[span] >> key);
-    const auto bytes = [](int channels) { return (channels * Math::kBits + 7) / 8; };
-    LoadRows<Shape::kKeyPitch>(stage + row * Shape::kKeyPitch, p_.cache.key.Row(slot.block, tile_.kv_head, slot.row),
-                               p_.cache.key.row_stride, bytes(p_.head_size), live);
-    LoadRows<Shape::kValuePitch>(stage + Shape::kKeyBytes + row * Shape::kValuePitch,
-                                 p_.cache.value.Row(slot.block, tile_.kv_head, slot.row) + bytes(first_channel_),
-                                 p_.cache.value.row_stride, bytes(p_.value_head_size - first_channel_), live);
-  }
-
-  template <int kPitch>
-  OA_DEVICE void LoadRows(char* to, const char* from, unsigned stride, int bytes, uint32_t live) const {
-    constexpr int kPieces = (kPitch - kPadding) / 16, kRounds = kStageKeys / kWarps * kPieces / 32;
-    const int first_row = lane_ / kPieces, first_byte = lane_ % kPieces * 16;
-    to += first_row * kPitch + first_byte;
-    from += uint64_t{stride} * first_row + first_byte;
-    bytes -= first_byte;
-    live = bytes > 0 ? live >> first_row : 0;
-    if (!OA_RARELY(job_.cache_alignment < 16)) {
-#pragma unroll
-      for (int i = 0; i < kRounds; ++i) {
-        const int row = i * 32 / kPieces, byte = i * 32 % kPieces * 16;
-        CopyAsync(SharedAddress(to) + row * kPitch + byte, from + uint64_t{stride} * row + byte,
-                  live >> row & 1 && (!byte || byte < bytes));
-      }
-      return;
-    }
-#pragma unroll 1
-    for (int i = 0; i < kRounds; ++i) {
-      const int row = i * 32 / kPieces, byte = i * 32 % kPieces * 16;
-      CopyPadded(to + row * kPitch + byte, from + uint64_t{stride} * row + byte, live >> row & 1 ? bytes - byte : 0,
-                 job_.cache_alignment);
-    }
-  }
-
-  OA_DEVICE void Consume(const SpanRun& run, const Parts& part, const char* stage, const Scoring& scoring) {
-    const int span = part.Span(), first_key = run.FirstKey(span);
+  OA_DEVICE void Consume(const SpanRun& run, const Parts& part, int stage, const Scoring& scoring) {
+    const int span = part.Span();
+    const bool masked = table_.masked[span];
 #pragma unroll 1
     for (int key = KeyWarp() * kStepKeys; key < kStageKeys; key += KeyWarps() * kStepKeys) {
-      const int offset = part.first_key + key;
       float scores[kRowTiles][kStepKeys / 2] = {};
       Math::template QueryTimesKeys<Shape::kKeyChannels, kStepKeys, Shape::kQueryPitch, Shape::kKeyPitch>(
-          SharedAddress(queries_) + FirstRow() * Shape::kQueryPitch, SharedAddress(stage) + key * Shape::kKeyPitch,
-          scores);
-      const int row = FirstRow() + FragmentRow();
-      if (OA_RARELY(scoring.adjusts)) {
-#pragma unroll
-        for (int m = 0; m < kRowTiles; ++m) {
-          scoring.Adjust<T, kStepKeys / 8>(job_, tile_, row + 16 * m, first_key + offset, scores[m]);
-        }
-      }
-      if (OA_RARELY(table_.masked[span])) {
-#pragma unroll
-        for (int m = 0; m < kRowTiles; ++m) {
-          HideKeys<kStepKeys / 8>(
-              job_, tile_, row + 16 * m, first_key, offset, table_.live[span],
-              [&](int block_row) { return table_.listed[block_row][span]; }, scores[m]);
-        }
-      }
-#pragma unroll
-      for (int m = 0; m < kRowTiles; ++m) softmax_[m].template Update<kStepKeys / 8>(p_, scoring, scores[m]);
-#pragma unroll
-      for (int m = 0; m < kRowTiles; ++m) {
-        if (softmax_[m].Moved()) softmax_[m].Rescale(sums_[m]);
+          own_queries_, own_keys_ + stage + key * Shape::kKeyPitch, scores);
+      if (masked || scoring.adjusts || !TryWeigh(scoring, scores)) {
+        Weigh(run, Opaque(span), part.first_key + key, masked, scoring, scores);
       }
       Math::template WeightsTimesValues<Shape::kValueChannels, kStepKeys, Shape::kValuePitch>(
-          scores, stage + Shape::kKeyBytes + key * Shape::kValuePitch, sums_);
+          scores, own_values_ + stage + key * Shape::kValuePitch, sums_);
+    }
+  }
+
+  // A wide block has no registers to keep the products while it tries.
+  OA_DEVICE bool TryWeigh(const Scoring& scoring, float (&scores)[kRowTiles][kStepKeys / 2]) {
+    if (Shape::kWide) return false;
+    float weights[kStepKeys / 2];
+    const auto put = [&](int i, float even, float odd) { weights[2 * i] = even, weights[2 * i + 1] = odd; };
+    if (!softmax_[0].template TryUpdate<T, kStepKeys / 8, false>(scoring, scores[0], put)) return false;
+#pragma unroll
+    for (int i = 0; i < kStepKeys / 2; ++i) scores[0][i] = weights[i];
+    return true;
+  }
+
+  // The scores are those of the keys from `offset` on in the span.
+  OA_DEVICE void Weigh(const SpanRun& run, int span, int offset, bool masked, const Scoring& scoring,
+                       float (&scores)[kRowTiles][kStepKeys / 2]) {
+    if (scoring.adjusts) {
+      const int row = Opaque(FirstRow() + FragmentRow());
+#pragma unroll
+      for (int m = 0; m < kRowTiles; ++m) {
+        scoring.Adjust<T, kStepKeys / 8>(job_, tile_, row + 16 * m, run.FirstKey(span) + offset, scores[m]);
+      }
+    }
+    if (masked) {
+      const int row = Opaque(FirstRow() + FragmentRow());
+#pragma unroll
+      for (int m = 0; m < kRowTiles; ++m) {
+        HideKeys<kStepKeys / 8>(
+            job_, tile_, row + 16 * m, run.FirstKey(span), offset, table_.live[span],
+            [&](int block_row) { return table_.listed[block_row][span]; }, scores[m]);
+      }
+    }
+#pragma unroll
+    for (int m = 0; m < kRowTiles; ++m) softmax_[m].template Update<kStepKeys / 8>(p_, scoring, scores[m]);
+#pragma unroll
+    for (int m = 0; m < kRowTiles; ++m) {
+      if (softmax_[m].Moved()) softmax_[m].Rescale(sums_[m]);
     }
   }
 
@@ -254,12 +243,11 @@ class Block {
     if constexpr (Shape::kWide) {
 #pragma unroll
       for (int m = 0; m < kRowTiles; ++m) {
-        WriteRows<T>(job_, tile_, FirstRow() + 16 * m + FragmentRow(), softmax_[m], scoring.Unit(), faulty, sums_[m]);
+        WriteRows<T>(job_, tile_, FirstRow() + 16 * m + FragmentRow(), softmax_[m], scoring.unit, faulty, sums_[m]);
       }
     } else {
       const WarpResults<Shape> results = {reinterpret_cast<float*>(ring_), Shape::Rows(row_warps_)};
-      if (KeyWarp() < KeyWarps())
-        results.Post(KeyWarp(), FirstRow(), tile_.rows, softmax_[0], scoring.Unit(), sums_[0]);
+      if (KeyWarp() < KeyWarps()) results.Post(KeyWarp(), FirstRow(), tile_.rows, softmax_[0], scoring.unit, sums_[0]);
       __syncthreads();
       results.Join(job_, tile_, KeyWarps(), first_channel_, faulty);
     }
@@ -269,10 +257,17 @@ class Block {
   const AttentionProblem& p_;
   const QueryTile& tile_;
   SpanTable& table_ = *reinterpret_cast<SpanTable*>(SharedMemory() + kTileBytes);
-  const int warp_ = threadIdx.x / 32, lane_ = threadIdx.x % 32;
+  // The shuffle tells the compiler that a warp takes one branch.
+  const int warp_ = __shfl_sync(~0u, threadIdx.x / 32, 0), lane_ = threadIdx.x % 32;
   const int first_channel_, row_warps_, stages_;
   char* const queries_;
   char* const ring_;
+  const StageLoader<Shape> loader_;
+  // Where this lane starts to read, in the first stage.
+  const uint32_t own_queries_ =
+      Kept(SharedAddress(queries_) + FirstRow() * Shape::kQueryPitch + Math::QueryOffset(Shape::kQueryPitch));
+  const uint32_t own_keys_ = Kept(SharedAddress(ring_) + Math::KeyOffset(Shape::kKeyPitch));
+  const uint32_t own_values_ = Kept(SharedAddress(ring_) + Shape::kKeyBytes + Math::ValueOffset(Shape::kValuePitch));
   RunningSoftmax softmax_[kRowTiles];
   float sums_[kRowTiles][kSums] = {};
 };
@@ -280,17 +275,24 @@ class Block {
 // Gets a narrow block's first keys on their way while it waits for the kernel before it and finds its bearings.
 // The length read here may be stale, which for a hint does no harm.
 template <class Shape>
-OA_DEVICE void PrefetchFirstSpans(const Job& job, const ItemPlace& place) {
+OA_DEVICE void Prefetch(const Job& job, const ItemPlace& place, int kv_head) {
   const AttentionProblem& p = job.problem;
-  if (job.Ragged() || p.mask.blocks.rows || p.lengths.sliding_rows) return;
+  if (job.Ragged()) return;
+  const auto first_token = [&](const InputView& view, int head, int channels) {
+    const auto* first = static_cast<const typename Shape::Data*>(view.data) + view.Offset(place.entry, 0, head);
+    if (threadIdx.x * 16 < channels) PrefetchToL2(first + threadIdx.x * 16);
+  };
+  first_token(p.query, place.first_head, job.tiling.pack * p.head_size);
+  if (job.appends) first_token(p.key, kv_head, p.head_size), first_token(p.value, kv_head, p.value_head_size);
+  if (p.mask.blocks.rows || p.lengths.sliding_rows) return;
   const int keys = Min(Max(__ldcg(p.lengths.keys + place.entry), 0), Min(p.lengths.total, p.cache.rows));
   const int begin = p.mask.window < 0 ? 0 : Max(keys - p.query_length - p.mask.window, 0);
   const CacheView& view = threadIdx.x < kSpan ? p.cache.key : p.cache.value;
   const int bytes = RowBytes(p.cache.type, threadIdx.x < kSpan ? p.head_size : p.value_head_size);
   int key = FirstSpanFrom(job.tiling, place.split, begin) * kSpan + threadIdx.x % kSpan;
 #pragma unroll 1
-  for (int i = 0; i < 2 + job.tune[2] && key < keys; ++i, key += job.tiling.splits * kSpan) {
-    const char* row = view.Row(place.entry, place.first_head / job.by_group, key);
+  for (int i = 0; i < 2 && key < keys; ++i, key += job.tiling.splits * kSpan) {
+    const char* row = view.Row(place.entry, kv_head, key);
 #pragma unroll
     for (int byte = 0; byte < Shape::kKeyPitch - kPadding; byte += 128) {
       if (byte < bytes) PrefetchToL2(row + byte);
@@ -305,34 +307,38 @@ __global__ void __launch_bounds__(kThreads, Shape::kResident) Attention(const OA
   const ItemPlace place = PlaceItem(job.tiling, blockIdx.x / Shape::kValueSlices);
   if (threadIdx.x == 0) reinterpret_cast<SpanTable*>(SharedMemory() + kTileBytes)->faulty = 0;
   __syncthreads();
-  if constexpr (!Shape::kWide) PrefetchFirstSpans<Shape>(job, place);
+  const int kv_head = place.first_head / job.by_group;
+  if constexpr (!Shape::kWide) Prefetch<Shape>(job, place, kv_head);
+  // A wide block has no registers to spare for its tile.
+  QueryTile own_tile;
+  QueryTile& tile = Shape::kWide ? *reinterpret_cast<QueryTile*>(SharedMemory()) : own_tile;
+  Block<Shape> block(arguments, tile, kv_head, first_channel);
   AwaitPreviousKernel();
 
-  const QueryTile tile = FindTile(job, place);
-  if (tile.rows <= 0 || first_channel >= job.problem.value_head_size) return;
-  if constexpr (Shape::kWide) {
-    // A wide block has no registers to spare for it.
-    auto& shared_tile = *reinterpret_cast<QueryTile*>(SharedMemory());
-    if (threadIdx.x == 0) shared_tile = tile;
-    __syncthreads();
-    Block<Shape>(arguments, shared_tile, first_channel).Run();
-  } else {
-    Block<Shape>(arguments, tile, first_channel).Run();
-  }
+  if (!Shape::kWide || threadIdx.x == 0) tile = FindTile(job, place);
+  if (Shape::kWide) __syncthreads();
+  if (tile.rows > 0 && first_channel < job.problem.value_head_size) block.Run();
 }
 
 template <class Shape>
 void LaunchShape(const Job& job, const Queue& queue) {
-  const Fit fit = Shape::Fitting(job.problem, queue.device, job.tiling.rows);
+  const Fit fit =
+      Shape::Fitting(job.problem, queue.device, job.tiling.rows, job.tiling.Items() <= queue.device.multiprocessors);
   Launch(Attention<Shape>, queue, {job.tiling.Items() * Shape::kValueSlices, kThreads, fit.shared_bytes},
          Arguments{job, fit.row_warps, fit.stages});
 }
 
 template <class Shape>
 AttentionKernel KernelOf(const Job& job, const Device& device, int64_t rows) {
-  const Fit fit = Shape::Fitting(job.problem, device, rows);
+  const Fit fit = Shape::Fitting(job.problem, device, rows, /*alone=*/false);
   if (fit.resident == 0) return {};
-  return {LaunchShape<Shape>, Shape::Rows(fit.row_warps), fit.resident, /*persistent=*/false, !Shape::kWide};
+  return {LaunchShape<Shape>,
+          Shape::Rows(fit.row_warps),
+          fit.resident,
+          /*persistent=*/false,
+          /*can_append=*/!Shape::kWide,
+          /*streams_alone=*/!Shape::kWide && fit.row_warps == 1 && Shape::kStageKeys == kSpan &&
+              Shape::kStageBytes >= 32 << 10};
 }
 
 template <class T, Storage kStorage, int kChannels>

@@ -59,6 +59,18 @@ OA_DEVICE uint32_t PairedFma(uint32_t a, uint32_t b, uint32_t c) {
   return a;
 }
 
+// Each digit of `selector` picks one of the eight bytes, or with 8 added, fills a byte with that one's sign.
+OA_DEVICE uint32_t Permute(uint32_t low, uint32_t high, uint32_t selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
+// (bits & mask) | set, as one instruction; with two constants the compiler would take two.
+OA_DEVICE uint32_t MaskAndSet(uint32_t bits, uint32_t mask, uint32_t set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(set));
+  return bits;
+}
+
 // Float8 codes decode to their value divided by this.
 OA_DEVICE float CodeUnit(DataType type) {
   return type == DataType::kFloat8 ? 256 : type == DataType::kFloat8Fnuz ? 128 : 1;
@@ -75,17 +87,18 @@ struct Products {
     constexpr bool kHalf = std::is_same_v<T, Half>;
     constexpr uint32_t kBoth = 0x10001, kBase = (kHalf ? 0x6400 : 0x4300) * kBoth;
     constexpr uint32_t kMinusOne = (kHalf ? 0xbc00 : 0xbf80) * kBoth;
-    const uint32_t codes = word >> i * (kBits % 32);
     if constexpr (kStorage == Storage::kInt4) {
-      return PairedFma<T>(kBase | 8 * kBoth, kMinusOne, (codes & 15 * kBoth) | kBase);
+      return PairedFma<T>(kBase | 8 * kBoth, kMinusOne, MaskAndSet(word >> 4 * i, 15 * kBoth, kBase));
     } else if constexpr (kStorage == Storage::kInt8 && kHalf) {
-      return PairedFma<T>(kBase | 128 * kBoth, kMinusOne, (codes & 255 * kBoth) ^ (kBase | 128 * kBoth));
+      return PairedFma<T>(kBase | 128 * kBoth, kMinusOne, Permute(word ^ 0x80808080, kBase, 0x5250 + 0x101 * i));
     } else if constexpr (kStorage == Storage::kInt8) {
-      return PairedFma<T>((codes & 128 * kBoth) | kBase, kMinusOne, (codes & 127 * kBoth) | kBase);
+      const uint32_t codes = word >> 8 * i;
+      return PairedFma<T>(MaskAndSet(codes, 128 * kBoth, kBase), kMinusOne, MaskAndSet(codes, 127 * kBoth, kBase));
     } else if constexpr (kStorage == Storage::kFloat8) {
-      const uint32_t high = word << 8 * (1 - i), signs = high & 0x8000 * kBoth;
-      if constexpr (kHalf) return signs | (high >> 1 & 0x3f80 * kBoth);
-      return PairedFma<T>(signs | (high >> 4 & 0x07f0 * kBoth), /*2^112*/ 0x7780 * kBoth, /*-0*/ 0x8000 * kBoth);
+      // Extended by its sign, so that the shift leaves a copy of that in the top bit.
+      const uint32_t codes = Permute(word, 0, 0xa280 + 0x1111 * i);
+      if constexpr (kHalf) return codes << 7 & 0xbf80 * kBoth;
+      return PairedFma<T>(codes << 4 & 0x87f0 * kBoth, /*2^112*/ 0x7780 * kBoth, /*-0*/ 0x8000 * kBoth);
     } else {
       return word;
     }
@@ -97,12 +110,18 @@ struct Products {
     return channel - at + at % kCodes * 8 + at / kCodes;
   }
 
+  // Where in a tile this lane starts to read, in bytes. The addresses below include it.
+  static OA_DEVICE int QueryOffset(int pitch) { return threadIdx.x % 16 * pitch + threadIdx.x % 32 / 16 * 16; }
+  static OA_DEVICE int KeyOffset(int pitch) {
+    return (threadIdx.x % 8 + threadIdx.x % 32 / 16 * 8) * pitch + threadIdx.x / 8 % 2 * 16;
+  }
+  static OA_DEVICE int ValueOffset(int pitch) {
+    return std::is_same_v<T, float> ? FragmentColumn() * pitch + FragmentRow() * 4 : QueryOffset(pitch);
+  }
+
   // scores += Q K^T for kRowTiles x 16 rows and kKeys keys. The pitches and the addresses are in bytes.
   template <int kChannels, int kKeys, int kQueryPitch, int kKeyPitch, int kRowTiles>
   static OA_DEVICE void QueryTimesKeys(uint32_t queries, uint32_t keys, float (&scores)[kRowTiles][kKeys / 2]) {
-    const int lane = threadIdx.x % 32;
-    queries += lane % 16 * kQueryPitch + lane / 16 * 16;
-    keys += (lane % 8 + lane / 16 * 8) * kKeyPitch + lane / 8 % 2 * 16;
 #pragma unroll
     for (int byte = 0; byte < kChannels * kBits / 8; byte += 32) {
       uint32_t q[kCodes][kRowTiles][4];
@@ -129,12 +148,11 @@ struct Products {
 
   // sums += weights V.
   template <int kChannels, int kKeys, int kPitch, int kRowTiles>
-  static OA_DEVICE void WeightsTimesValues(const float (&weights)[kRowTiles][kKeys / 2], const char* values,
+  static OA_DEVICE void WeightsTimesValues(const float (&weights)[kRowTiles][kKeys / 2], uint32_t values,
                                            float (&sums)[kRowTiles][kChannels / 2]) {
     if constexpr (std::is_same_v<T, float>) {
       WeightsTimesFloats<kChannels, kKeys, kPitch>(weights, values, sums);
     } else {
-      const uint32_t address = SharedAddress(values) + threadIdx.x % 16 * kPitch + threadIdx.x % 32 / 16 * 16;
 #pragma unroll
       for (int key = 0; key < kKeys; key += 16) {
         uint32_t w[kRowTiles][4];
@@ -146,7 +164,7 @@ struct Products {
 #pragma unroll
         for (int byte = 0; byte < kChannels * kBits / 8; byte += 32) {
           uint32_t v[4];
-          LoadMatricesTransposed(address + key * kPitch + byte, v);
+          LoadMatricesTransposed(values + key * kPitch + byte, v);
 #pragma unroll
           for (int i = 0; i < 2 * kCodes; ++i) {
             const uint32_t b0 = Decode(v[i / kCodes * 2], i % kCodes), b1 = Decode(v[i / kCodes * 2 + 1], i % kCodes);
@@ -169,9 +187,9 @@ struct Products {
 
   // A lane's two weights stand for the inner indices t and t + 4, so it reads the values of those two keys.
   template <int kChannels, int kKeys, int kPitch, int kRowTiles>
-  static OA_DEVICE void WeightsTimesFloats(const float (&weights)[kRowTiles][kKeys / 2], const char* values,
+  static OA_DEVICE void WeightsTimesFloats(const float (&weights)[kRowTiles][kKeys / 2], uint32_t values,
                                            float (&sums)[kRowTiles][kChannels / 2]) {
-    const float* v = reinterpret_cast<const float*>(values + FragmentColumn() * kPitch) + FragmentRow();
+    const float* v = static_cast<const float*>(__cvta_shared_to_generic(values));
 #pragma unroll
     for (int key = 0; key < kKeys; key += 8) {
       uint32_t w[kRowTiles][4];

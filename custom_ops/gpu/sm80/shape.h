@@ -47,15 +47,15 @@ struct Shape {
 
   static OA_SHARED int Rows(int row_warps) { return row_warps * kRowTiles * 16; }
 
-  // The fewest rows that cover `rows`, then the most bytes in flight.
-  static Fit Fitting(const AttentionProblem& p, const Device& device, int64_t rows) {
+  // The fewest rows that cover `rows`, then the most bytes in flight. `alone`: no multiprocessor gets two blocks.
+  static Fit Fitting(const AttentionProblem& p, const Device& device, int64_t rows, bool alone) {
     Fit best = {};
     for (int row_warps = kWide || rows > 32 ? 4 : rows > 16 ? 2 : 1; row_warps && !best.resident; row_warps /= 2) {
       for (int stages = 2; stages <= (kWide ? 2 : kMaxStages); ++stages) {
         if (g_tune[1] && !kWide && g_tune[1] != stages) continue;
         const int ring = Max(stages * kStageBytes, kWide ? 0 : kWarps * 16 * kResultPitch * 4);
         const int bytes = kTileBytes + SpanTable::Bytes(p) + Rows(row_warps) * kQueryPitch + ring;
-        const int resident = Min(kResident, device.shared_per_multiprocessor / (bytes + kReservedPerBlock));
+        const int resident = Min(alone ? 1 : kResident, device.shared_per_multiprocessor / (bytes + kReservedPerBlock));
         if (bytes <= device.shared_per_block && resident * (stages - 1) > best.resident * (best.stages - 1)) {
           best = {row_warps, stages, resident, static_cast<size_t>(bytes)};
         }

@@ -1,6 +1,6 @@
 // A computing warpgroup of the Hopper kernel, which owns 64 rows. It issues Q K^T for one tile together with the
-// product of the tile before's weights and V, and does the softmax while they run. The two warpgroups issue in turns,
-// so that one's softmax also overlaps the other's products.
+// product of the tile before's weights and V, then does the softmax. The two warpgroups issue in turns, so that one's
+// softmax runs during the other's products.
 #pragma once
 
 #include "gpu/nvidia/fragment_output.h"
@@ -20,14 +20,58 @@ class Consumer {
   OA_DEVICE Consumer(const Job& job, Shared<Shape>& shared, int group)
       : job_(job), shared_(shared), group_(group), scoring_(job.problem, job.problem.scale) {}
 
+  // The tiles of all work items form one stream, so an item's first products overlap the end of the one before.
   OA_DEVICE void Run() {
+    unsigned item = 0;
+    if (!AwaitItem(item)) return;
     if (group_ == 1) PassTurn();
-    for (unsigned item = 0;; ++item) {
-      shared_.queries.AwaitFull(item);
-      const QueryTile& tile = shared_.items[item % kItemRing];
-      if (tile.rows <= 0) break;
-      Attend(tile, item);
+    RunningSoftmax softmax;
+    float scores[kScores], sums[kSums] = {};
+    uint32_t weights[kScores / 2];
+
+    shared_.keys.AwaitFull(tiles_);
+    MultiplyKeys(item, scores);
+    uint32_t flags = Flags();
+    AwaitProducts<0>();
+    ReleaseKeys(item, flags, scores);
+    Weigh(item, flags, softmax, scores, weights);
+    const AttentionProblem& p = job_.problem;
+    const bool plain = !scoring_.adjusts, only_capped = p.softcap > 0 && !p.bias.data;
+    const auto put = [&](int i, float even, float odd) { weights[i] = Pack<T>(even, odd); };
+    for (;;) {
+      const unsigned previous = tiles_++;
+      const uint32_t previous_flags = flags;
+      if (flags & (Tile::kDirty | Tile::kLast)) {
+        if (flags & Tile::kDirty) ClearDeadValues(previous);
+        if (flags & Tile::kLast && !AwaitItem(++item)) break;
+      }
+      shared_.keys.AwaitFull(tiles_);
+      AwaitTurn();
+      MultiplyKeys(item, scores);
+      MultiplyValues(previous, weights, sums);
+      PassTurn();
+      flags = Flags();
+      AwaitProducts<1>();
+      ReleaseKeys(item, flags, scores);
+      FinishValues(previous, weights, sums);
+
+      if (!(flags & Tile::kMasked) && !(previous_flags & Tile::kLast)) {
+        if (plain && softmax.TryUpdate<T, kScores / 4, false>(scoring_, scores, put)) continue;
+        if (only_capped && softmax.TryUpdate<T, kScores / 4, true>(scoring_, scores, put)) continue;
+      }
+      if (previous_flags & Tile::kLast) {
+        Write(item - 1, previous_flags, softmax, sums);
+        __syncwarp();  // or the assembler takes the loop for divergent, and feeds each product through vector registers
+#pragma unroll
+        for (int i = 0; i < kSums; ++i) sums[i] = 0;
+        softmax = {};
+      }
+      Weigh(item, flags, softmax, scores, weights);
+      if (!(previous_flags & Tile::kLast) && softmax.Moved()) softmax.Rescale(sums);
     }
+    MultiplyValues(tiles_ - 1, weights, sums);
+    FinishValues(tiles_ - 1, weights, sums);
+    Write(item - 1, flags, softmax, sums);
     if (group_ == 0) AwaitTurn();
   }
 
@@ -36,50 +80,24 @@ class Consumer {
   OA_DEVICE void PassTurn() const { asm volatile("bar.arrive %0, 256;" ::"r"(kTurnBarrier + 1 - group_) : "memory"); }
   OA_DEVICE int Row() const { return group_ * 64 + threadIdx.x / 32 % 4 * 16 + FragmentRow(); }
 
-  OA_DEVICE void Attend(const QueryTile& tile, unsigned item) {
+  OA_DEVICE const QueryTile& Item(unsigned item) const { return shared_.items[item % kItemRing]; }
+
+  // False if there is no such item.
+  OA_DEVICE bool AwaitItem(unsigned item) const {
+    shared_.queries.AwaitFull(item);
+    return __shfl_sync(~0u, Item(item).rows, 0) > 0;
+  }
+
+  OA_DEVICE void Write(unsigned item, uint32_t flags, const RunningSoftmax& softmax, const float (&sums)[kSums]) const {
+    WriteRows<T>(job_, Item(item), Row(), softmax, scoring_.unit, flags & Tile::kFaulty, sums);
+  }
+
+  // The shuffle tells the compiler that the warp agrees, which keeps the loop's counters in uniform registers.
+  OA_DEVICE uint32_t Flags() const { return __shfl_sync(~0u, shared_.key_tiles[tiles_ % kPlannedTiles].flags, 0); }
+
+  OA_DEVICE void MultiplyKeys(unsigned item, float (&scores)[kScores]) const {
     const uint32_t queries =
         Descriptor(shared_.query_data[shared_.queries.Slot(item)] + group_ * 64 * kPanelRowBytes, 16);
-    RunningSoftmax softmax;
-    float scores[kScores], sums[kSums] = {};
-    uint32_t weights[kScores / 2];
-
-    uint32_t flags = AwaitKeys();
-    MultiplyKeys(queries, scores);
-    AwaitProducts<0>();
-    Weigh(tile, item, flags, softmax, scores);
-    Narrow(scores, weights);
-    while (!(flags & Tile::kLast)) {
-      const unsigned previous = tiles_++;
-      if (OA_RARELY(flags & Tile::kDirty)) ClearDeadValues(previous);
-      flags = AwaitKeys();
-      AwaitTurn();
-      MultiplyKeys(queries, scores);
-      MultiplyValues(previous, weights, sums);
-      PassTurn();
-      AwaitProducts<1>();
-      Weigh(tile, item, flags, softmax, scores);
-      // Besides saving work, the branch keeps the assembler from moving the wait for V's product up before the softmax.
-      if (softmax.Moved()) {
-        AwaitProducts<0>();
-        Pin(sums);
-        softmax.Rescale(sums);
-      }
-      FinishValues(previous, weights, sums);
-      Narrow(scores, weights);
-    }
-    const unsigned last = tiles_++;
-    if (OA_RARELY(flags & Tile::kDirty)) ClearDeadValues(last);
-    MultiplyValues(last, weights, sums);
-    FinishValues(last, weights, sums);
-    WriteRows<T>(job_, tile, Row(), softmax, scoring_.Unit(), flags & Tile::kFaulty, sums);
-  }
-
-  OA_DEVICE uint32_t AwaitKeys() const {
-    shared_.keys.AwaitFull(tiles_);
-    return shared_.key_tiles[tiles_ % kPlannedTiles].flags;
-  }
-
-  OA_DEVICE void MultiplyKeys(uint32_t queries, float (&scores)[kScores]) const {
     const uint32_t keys = Descriptor(shared_.key_data[shared_.keys.Slot(tiles_)], 16);
     BeginProducts();
     MultiplyShared<T, Shape::kKeys, false>(queries, keys, scores);
@@ -92,20 +110,24 @@ class Consumer {
     CommitProducts();
   }
 
-  // Once the products are done: releases their operands, and turns them into weights.
-  OA_DEVICE void Weigh(const QueryTile& tile, unsigned item, uint32_t flags, RunningSoftmax& softmax,
-                       float (&scores)[kScores]) const {
+  OA_DEVICE void ReleaseKeys(unsigned item, uint32_t flags, float (&scores)[kScores]) const {
     Pin(scores);
     shared_.keys.Release(tiles_);
     if (flags & Tile::kLast) shared_.queries.Release(item);
+  }
+
+  // The long way from products to weights.
+  OA_DEVICE void Weigh(unsigned item, uint32_t flags, RunningSoftmax& softmax, float (&scores)[kScores],
+                       uint32_t (&weights)[kScores / 2]) const {
+    const QueryTile& tile = Item(item);
     const Tile& keys = shared_.key_tiles[tiles_ % kPlannedTiles];
-    if (OA_RARELY(scoring_.adjusts)) {
+    if (scoring_.adjusts) {
 #pragma unroll
       for (int i = 0; i < Shape::kSpans; ++i) {
         scoring_.Adjust<T, kSpan / 8>(job_, tile, Row(), keys.first_key[i], scores + i * kSpan / 2);
       }
     }
-    if (OA_RARELY(flags & Tile::kMasked)) {
+    if (flags & Tile::kMasked) {
 #pragma unroll
       for (int i = 0; i < Shape::kSpans; ++i) {
         HideKeys<kSpan / 8>(
@@ -113,11 +135,7 @@ class Consumer {
             [&](int block_row) { return keys.listed[i][block_row]; }, scores + i * kSpan / 2);
       }
     }
-    softmax.Update<Shape::kKeys / 8>(job_.problem, scoring_, scores);
-    Pin(scores);
-  }
-
-  static OA_DEVICE void Narrow(const float (&scores)[kScores], uint32_t (&weights)[kScores / 2]) {
+    softmax.Update<kScores / 4>(job_.problem, scoring_, scores);
 #pragma unroll
     for (int i = 0; i < kScores / 2; ++i) weights[i] = Pack<T>(scores[2 * i], scores[2 * i + 1]);
   }

@@ -55,7 +55,7 @@ class Planner {
 #pragma unroll 1
     for (bool first = true; first || run.count > 0; first = false, run = run.NextRound()) {
       __syncwarp();
-      Scanner<WarpSync>{job_, tile, table_, lane_, 32, {}}.Scan(run);
+      Scanner<WarpSync, /*kPackedMask=*/true>{job_, tile, table_, lane_, 32, {}}.Scan(run);
 #pragma unroll 1
       for (uint64_t spans = table_.LiveSpans(run.InRound()); spans; spans &= spans - 1) {
         if (filled == Shape::kSpans) {

@@ -34,13 +34,13 @@ OA_DEVICE void AwaitProducts() {
 template <int kCount>
 OA_DEVICE void Pin(float (&registers)[kCount]) {
 #pragma unroll
-  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
 template <int kCount>
 OA_DEVICE void Pin(uint32_t (&registers)[kCount]) {
 #pragma unroll
-  for (uint32_t& value : registers) asm volatile("" : "+r"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
 // clang-format off
