@@ -1,4 +1,4 @@
-"""Exports tiny, randomly initialised transformers of many architectures, for test_architectures.py.
+"""Exports tiny, randomly initialised transformers of many architectures, for test_pretrained.py.
 
 The two exporters need different releases of transformers, so run it once in an environment for each:
 
@@ -102,7 +102,6 @@ ARCHITECTURES = {
         ),
         "bert": ("bert", ENCODER, {}),
         "modernbert": ("modernbert", ENCODER, {"local_attention": 8, "cls_token_id": 1, "sep_token_id": 2}),
-        "t5-encoder": ("t5", "encoder", {"d_kv": 16, "d_ff": 96}),
     },
 }
 
@@ -114,7 +113,6 @@ def build(model_type, task, changes):
     auto = {
         DECODER: transformers.AutoModelForCausalLM,
         TRANSLATOR: transformers.AutoModelForSeq2SeqLM,
-        "encoder": transformers.AutoModelForTextEncoding,
     }
     torch.manual_seed(0)
     return auto.get(task, transformers.AutoModel).from_config(config).eval()

@@ -81,7 +81,8 @@ class Decoder(Graph):
         self.columns = self.Range(0, self.total, 1)
         self.cos, self.sin = self.tables(self.angles())
         x = self.Gather(self.random.standard_normal((self.vocabulary, self.hidden)), self.ids)
-        for self.layer in range(self.layers):
+        for layer in range(self.layers):
+            self.layer = layer
             mixed = self.attend(*self.project(x))
             x = self.Add(x, self.MatMul(mixed, self.weight(self.heads * self.head_size, self.hidden)))
         self.output(x, "logits", ["batch", "tokens", self.hidden])

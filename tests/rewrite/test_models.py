@@ -11,9 +11,9 @@ from models.rotary import build_rotary
 from ort_attention.rewrite import DOMAIN, LENGTH_INPUT, rewrite_model
 from ort_attention.rewrite.probing.probe import Probe
 from tests.rewrite.compare import STEPS, check_decoder, check_on, decoder_feeds, operators, rewritten
-from tests.rewrite.graphs import BOOL, FLOAT, LOWEST, Decoder, Graph
+from tests.rewrite.graphs import BOOL, FLOAT, INT64, LOWEST, Decoder, Graph
 from tests.rewrite.test_spellings import alibi, tables_by_slicing
-from tests.rewrite.test_twists import from_table
+from tests.rewrite.test_twists import also, from_table
 
 
 def random_feeds(model, **sizes):
@@ -194,6 +194,16 @@ def test_weights_that_are_listed_as_inputs():
     assert report.in_place
 
 
+def test_a_setting_with_a_default_stays_a_setting():
+    def rule(g):
+        return g.And(g.causal(), g.Less(g.lag(), g.input(g.constant(100), INT64, [])))
+
+    model = Decoder(rule=rule).model()
+    feeds = decoder_feeds(model, 5, 4, False)[0]
+    _, report = check_on(model, [feeds, feeds | {model.graph.inputs[-1].name: np.array(3)}])
+    assert "bias" in report.layers[0].absorbed
+
+
 def test_a_router_is_not_attention():
     g = Graph()
     x = g.input("x", FLOAT, ["tokens", 16])
@@ -254,3 +264,77 @@ def test_work_grows_linearly_and_no_weight_is_read(monkeypatch):
         counts.append(0)
         assert len(rewrite_model(model).fused) == layers
     assert counts[2] - counts[1] <= 2.05 * (counts[1] - counts[0])
+
+
+@pytest.mark.parametrize(("first_keys", "absorbed"), [(0, "window 300"), (2, "bias")])
+def test_a_mask_is_probed_at_length_when_the_tokens_come_first(first_keys, absorbed):
+    g = Graph()
+    x = g.input("x", FLOAT, ["tokens", 16])
+    q, k, v = (g.Transpose(g.Reshape(g.MatMul(x, g.weight(16, 16)), [-1, 2, 8]), perm=[1, 0, 2]) for _ in range(3))
+    columns = g.Range(0, g.size(x, 0), 1)
+    lag = g.Sub(g.Unsqueeze(columns, [1]), columns)
+    visible = g.And(g.GreaterOrEqual(lag, 0), g.Or(g.Less(lag, 300), g.Less(columns, first_keys)))
+    weights = g.Softmax(g.Where(visible, g.MatMul(q, g.Transpose(k, perm=[0, 2, 1])), LOWEST))
+    g.output(g.Reshape(g.Transpose(g.MatMul(weights, v), perm=[1, 0, 2]), [-1, 16]), "y")
+    model = g.model()
+    _, report = check_on(model, [random_feeds(model, tokens=n) for n in (1, 320)])
+    assert absorbed in report.layers[0].absorbed
+
+
+def test_a_cache_that_is_cut_to_its_window():
+    def keep(g, present, name):
+        Decoder.keep(g, g.Slice(present, [-3], [2**62], [2]), name)
+        return present
+
+    def padding(g):
+        return g.Slice(Decoder.padding(g), g.Unsqueeze(g.Neg(g.total), [0]), [2**62], [3])
+
+    model = Decoder(keep=keep, padding=padding, **also(lambda g: g.Less(g.lag(), 4))).model()
+    feeds = decoder_feeds(model, 3, 2)[0]
+    feeds["attention_mask"] = np.pad(feeds["attention_mask"][[0, 1, 1, 0]], ((0, 0), (6, 0)))
+    _, report = check_on(model, [feeds])
+    assert report.layers[0].fused
+    assert not report.in_place
+
+
+def test_a_mask_of_only_the_new_tokens():
+    def padding(g):
+        earlier = g.Expand(1, g.Concat(g.Shape(g.ids, end=1), g.Unsqueeze(g.past_length, [0]), axis=0))
+        return g.Unsqueeze(g.Cast(g.Concat(earlier, g.mask, axis=1), to=BOOL), [1, 2])
+
+    model = Decoder(padding=padding).model()
+    model.graph.inputs[1].shape = model.graph.inputs[0].shape
+    feeds = decoder_feeds(model, 5, 4)[0]
+    _, report = check_on(model, [feeds | {"attention_mask": feeds["attention_mask"][:, 5:]}])
+    assert report.layers[0].fused
+    assert not report.in_place
+
+
+def test_a_float_mask_may_hold_fractions():
+    model = Decoder(masked=lambda g, s: g.Add(s, g.Log(g.Unsqueeze(g.mask, [1, 2])))).model()
+    model.graph.inputs[1].dtype = ir.DataType.FLOAT
+    feeds = decoder_feeds(model, 5, 4)[0]
+    _, report = check_on(model, [feeds | {"attention_mask": feeds["attention_mask"].astype(np.float32) / 2 + 0.25}])
+    assert "bias" in report.layers[0].absorbed
+
+
+def test_multimodal_rotary():
+    def tables(g, angles):
+        ids = g.Cast(g.Unsqueeze(g.input("spatial_ids", INT64, [3, "batch", "tokens"]), [3]), to=FLOAT)
+        whole = Decoder.tables(g, g.Mul(ids, np.linspace(1, 0.1, 4)))
+        sections = [g.Split(table, [1, 1, 2] * 2, axis=-1, outputs=6) for table in whole]
+        picked = [[g.Gather(part, index % 3) for index, part in enumerate(parts)] for parts in sections]
+        return [g.Unsqueeze(g.Concat(*parts, axis=-1), [1]) for parts in picked]
+
+    model = Decoder(tables=tables).model()
+    feeds = decoder_feeds(model, 5, 4, False)[0] | {"spatial_ids": np.random.default_rng(0).integers(0, 99, (3, 1, 4))}
+    _, report = check_on(model, [feeds])
+    assert "rotary" in report.layers[0].absorbed
+
+
+def test_layers_after_an_operator_that_we_do_not_know():
+    def merge_heads(g, x):
+        return g.Mystery(Decoder.merge_heads(g, x), domain="com.microsoft")
+
+    model = Decoder(layers=2, merge_heads=merge_heads).model()
+    assert len(rewrite_model(model).fused) == 2

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import helper
 
 from tests.rewrite.compare import STEPS, check_decoder, operators
 from tests.rewrite.graphs import FLOAT, LOWEST, Decoder
@@ -39,6 +40,23 @@ def tables_by_slicing(g, angles):
     table = np.outer(np.arange(512), np.tile(np.linspace(1, 0.01, 4), 2))
     bounds = [g.Unsqueeze(each, [0]) for each in (g.past_length, g.total)]
     return [g.Slice(f(table), *bounds, [0]) for f in (np.cos, np.sin)]
+
+
+def tables_squeezed_under_a_condition(g, angles):
+    """TorchScript guards each squeeze of a tensor of unknown shape with an If."""
+
+    def branch(op_type, table):
+        result = f"{op_type}_of_{table}"
+        node = helper.make_node(op_type, [table, *([g.constant([0])] if op_type == "Squeeze" else [])], [result])
+        return helper.make_graph([node], result, [], [helper.make_tensor_value_info(result, FLOAT, None)])
+
+    turns, tables = np.outer(np.arange(512), np.tile(np.linspace(1, 0.01, 4), 2))[None], []
+    for function in (np.cos, np.sin):
+        table = g.Slice(function(turns), [0], g.Unsqueeze(g.total, [0]), [1])
+        is_one = g.Equal(g.size(table, 0), 1)
+        rows = g.If(is_one, then_branch=branch("Squeeze", table), else_branch=branch("Identity", table))
+        tables.append(g.Unsqueeze(g.Gather(rows, g.positions), [1]))
+    return tables
 
 
 def rotate_by_layer(g, x):
@@ -143,6 +161,7 @@ SPELLINGS = {
     "channels_shuffled_first": ({"norm": lambda g, x: g.Gather(x, [0, 2, 4, 6, 1, 3, 5, 7], axis=-1)}, ""),
     "tables_by_lookup": ({"tables": tables_by_lookup}, ""),
     "tables_by_slicing": ({"tables": tables_by_slicing}, ""),
+    "tables_squeezed_under_a_condition": ({"tables": tables_squeezed_under_a_condition}, ""),
     "frequencies_by_length": (
         {"angles": lambda g: g.Mul(Decoder.angles(g), g.Where(g.Greater(g.total, 10), 0.25, 1.0))},
         "",
@@ -171,6 +190,10 @@ SPELLINGS = {
             "scores": lambda g, q, k: g.scale(g.Einsum(q, k, equation="bhqd,bhkd->bhqk")),
             "mix": lambda g, w, v: g.Einsum(w, v, equation="...qk,...kd->...qd"),
         },
+        "",
+    ),
+    "fused_matmul": (
+        {"scores": lambda g, q, k: g.FusedMatMul(q, k, transB=1, alpha=0.3, domain="com.microsoft")},
         "",
     ),
     "keys_times_queries": (

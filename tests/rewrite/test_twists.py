@@ -174,7 +174,7 @@ TWISTS = {
     "no_sign_in_rotation": ({"swap": lambda g, x: g.Concat(*g.halves(x)[::-1], axis=-1)}, "rotary"),
     "halves_not_swapped": ({"swap": lambda g, x: g.Concat(g.Neg(g.halves(x)[0]), g.halves(x)[1], axis=-1)}, "rotary"),
     "halves_with_other_angles": (
-        {"tables": lambda g, a: Decoder.tables(g, a)[:1] + (g.Sin(g.Concat(a, g.Mul(a, 1.001), axis=-1)),)},
+        {"tables": lambda g, a: (Decoder.tables(g, a)[0], g.Sin(g.Concat(a, g.Mul(a, 1.001), axis=-1)))},
         "rotary",
     ),
     "interleaved_tables_on_halves": (

@@ -15,12 +15,12 @@ from ort_attention.rewrite.matching.masks import MaskReader
 from ort_attention.rewrite.matching.nodes import ATTENTION_NODES
 from ort_attention.rewrite.matching.softmax import value_product
 from ort_attention.rewrite.probing.facts import Facts
-from ort_attention.rewrite.probing.scenarios import is_mask
+from ort_attention.rewrite.probing.plan import is_mask
 from ort_attention.rewrite.probing.shapes import Unknown
 from ort_attention.rewrite.probing.survey import Survey, static
 from ort_attention.rewrite.report import Layer, Refusal
 from ort_attention.rewrite.writing import cleanup
-from ort_attention.rewrite.writing.attention import write_attention
+from ort_attention.rewrite.writing.attention import Written, write_attention
 from ort_attention.rewrite.writing.lengths import Lengths
 from ort_attention.rewrite.writing.rotary import write_rotations
 from ort_attention.rewrite.writing.tensors import Tensors
@@ -37,6 +37,10 @@ def _as_refusal() -> Iterator[None]:
         raise Refusal(f"its shapes could not be worked out: {error}", hint) from error
     except RecursionError as error:
         raise Refusal("its mask or shape code is too deep to follow") from error
+    except (ArithmeticError, AssertionError, LookupError, StopIteration, TypeError, ValueError) as error:
+        # Nothing has been replaced yet, so one layer of a form that nobody foresaw need not cost the others.
+        reason = f"it has a form that the fuser cannot follow ({type(error).__name__}: {error})"
+        raise Refusal(reason, "please report this, with the model") from error
 
 
 def _length_mask(survey: Survey, layers: list[Attention]) -> ir.Value | None:
@@ -128,7 +132,9 @@ class _Fuser:
         found = self.match(anchors, exact_padding)
         tensors = Tensors(Lengths(survey, build, _length_mask(survey, found)))
         caches = self.write(tensors, found)
-        rotary = list(write_rotations(self.context, tensors, self.match_rotations()))
+        rotary: list[Written] = []
+        with contextlib.suppress(Refusal), _as_refusal():
+            rotary.extend(write_rotations(self.context, tensors, self.match_rotations()))
         for written in rotary:
             self.replacements |= written.replacements
 
@@ -145,16 +151,21 @@ class _Fuser:
 
 def fuse_graph(model: ir.Model, build: Builder, *, exact_padding: bool) -> list[Layer]:
     """Fuse the layers of `build.graph`, which is the model's graph or one inside it."""
-    nodes, facts = list(build.graph), Facts()
+    nodes, facts = list(build.graph), Facts(model.graph)
     # For each anchor, the values that must have shapes: then Q, K, V and the mask all fit together.
     anchors = {node: [*operands(node), node.outputs[0]] for node in nodes if op(node) in ATTENTION_NODES}
     anchors |= {n: [p.outputs[0]] for n in nodes if op(n) == "Softmax" and (p := value_product(n, facts)) is not None}
     targets = [value for node in nodes for value in anchors.get(node, node.outputs[:1] if may_rotate(node) else ())]
     ordered = [node for node in nodes if node in anchors]
     if build.opset < MIN_OPSET:
-        refusal = Refusal(f"the model's opset, {build.opset}, is older than {MIN_OPSET}", "export it at a newer opset")
-        return [refusal.about(node_name(node)) for node in ordered]
+        too_old = Refusal(f"the model's opset, {build.opset}, is older than {MIN_OPSET}", "export it at a newer opset")
+        return [too_old.about(node_name(node)) for node in ordered]
     if not targets:
         return []
     inputs = list(dict.fromkeys([*model.graph.inputs, *build.graph.inputs]))
-    return _Fuser(model, Context(Survey(inputs, targets, facts, build.opset), build), nodes).run(ordered, exact_padding)
+    try:
+        with _as_refusal():
+            survey = Survey(inputs, targets, facts, build.opset)
+    except Refusal as refusal:
+        return [refusal.about(node_name(node)) for node in ordered]
+    return _Fuser(model, Context(survey, build), nodes).run(ordered, exact_padding)

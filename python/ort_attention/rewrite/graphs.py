@@ -24,7 +24,7 @@ def node_name(node: ir.Node) -> str:
 
 
 def names_in(model: ir.Model) -> set[str]:
-    named = [*model.graph.all_nodes(), *(value for node in model.graph.all_nodes() for value in node.outputs)]
+    named: list[ir.Node | ir.Value] = [each for node in model.graph.all_nodes() for each in (node, *node.outputs)]
     named += [value for graph in model.graphs() for value in (*graph.inputs, *graph.initializers.values())]
     return {each.name for each in named if each.name}
 
@@ -65,6 +65,12 @@ def needs(node: ir.Node) -> list[ir.Value]:
 def readers(value: ir.Value) -> list[ir.Node]:
     """The nodes that read more of a value than its shape."""
     return [node for node in value.consumers() if op(node) not in ("Shape", "Size")]
+
+
+def leaves_graph(value: ir.Value) -> bool:
+    """Whether a value, or a copy of it, is an output."""
+    copies = (node.outputs[0] for node in value.consumers() if op(node) in ("Identity", "Cast"))
+    return value.is_graph_output() or any(map(leaves_graph, copies))
 
 
 def ancestry(roots: Iterable[ir.Value], follow: Callable[[ir.Node], Iterable[ir.Value]] = needs) -> Iterator[ir.Value]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ort_attention.rewrite.graphs import ancestry, node_name, optional_output
-from ort_attention.rewrite.probing.scenarios import find_pasts
+from ort_attention.rewrite.probing.plan import find_pasts
 from ort_attention.rewrite.report import Report
 from ort_attention.rewrite.writing.slots import is_our_attention, named_input
 
@@ -31,9 +31,9 @@ def _obstacle(graph: ir.Graph, nodes: list[ir.Node], pasts: set[ir.Value]) -> st
         for value in (past, present):
             if users := [node for node in value.consumers() if not is_our_attention(node)]:
                 return f"node '{node_name(users[0])}' takes the whole of '{value.name}' for the tokens so far"
-        if past.shape is not None and present.shape is not None and isinstance(past.shape[2], int):
-            if past.shape[2] != present.shape[2]:
-                return f"the length of '{past.name}' is fixed"
+        rows = [None if value.shape is None else value.shape[2] for value in (past, present)]
+        if isinstance(rows[0], int) and rows[0] != rows[1]:
+            return f"the length of '{past.name}' is fixed"
     return None
 
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from ort_attention.rewrite.graphs import Builder, ancestry, node_name, op, operands, readers
 from ort_attention.rewrite.probing.facts import Facts
 from ort_attention.rewrite.probing.kernels import ELEMENTWISE, slices_of
-from ort_attention.rewrite.probing.scenarios import PAST, is_mask
+from ort_attention.rewrite.probing.plan import PAST, is_mask
 from ort_attention.rewrite.probing.shapes import Unknown
 from ort_attention.rewrite.probing.survey import Survey
 from ort_attention.rewrite.report import LENGTH_INPUT, Refusal
@@ -122,9 +122,9 @@ class _Rewirer:
             if all(facts[value].from_shapes for value in node.outputs) and not node.outputs[0].is_graph_output():
                 continue
             total = slot(node, "total_sequence_length") if is_our_attention(node) else None
-            for index, value in enumerate(node.inputs):
-                if value is not None and index != total and facts[value].from_shapes:
-                    self.move_to_device(value)
+            for index, source in enumerate(node.inputs):
+                if source is not None and index != total and facts[source].from_shapes:
+                    self.move_to_device(source)
 
 
 def make_static(model: ir.Model, build: Builder) -> None:
@@ -134,7 +134,7 @@ def make_static(model: ir.Model, build: Builder) -> None:
     nodes = [node for node in graph.all_nodes() if node in live]
     layers = [node for node in graph if is_our_attention(node)]
     needed = [value for layer in layers for value in (*operands(layer), layer.outputs[0])]
-    survey = Survey(list(graph.inputs), needed, Facts(), build.opset)
+    survey = Survey(list(graph.inputs), needed, Facts(graph), build.opset)
     try:
         if PAST not in survey.plan.lengths:
             raise Refusal("the length of its cache is fixed")

@@ -11,7 +11,7 @@ import zlib
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import attribute, constant_tensor, op, operands
+from ort_attention.rewrite.graphs import attribute, op, operands
 from ort_attention.rewrite.probing.kernels import ELEMENTWISE
 from ort_attention.rewrite.probing.shapes import Unknown
 from ort_attention.rewrite.probing.survey import Survey, fixed
@@ -36,7 +36,7 @@ class Fingerprints:
 
     def __call__(self, view: View, depth: int = _DEPTH) -> Array:
         value, node = view.value, view.value.producer()
-        if constant_tensor(value) is not None:
+        if self.survey.facts[value].constant is not None:
             return self._table_rows(view, value)
         if node is None or depth == 0:
             return self._unrelated(view)
@@ -73,12 +73,19 @@ class Fingerprints:
             return len(table) > 1 and indices[-1] == fixed(1) and not attribute(node, "batch_dims", 0)
         return attribute(node, "axis", 0) % len(table) < len(table) - 1
 
+    def _whole(self, table: ir.Value) -> Array:
+        """A table that is cut to the current length is longest in the last scenario."""
+        try:
+            return self.survey.probes[-1].given({}).data(table)
+        except Unknown:
+            return self.survey.probes[1].data(table)
+
     def _table_rows(self, view: View, table: ir.Value) -> Array:
         """Whole rows of a table: two elements are equal if they share a row and their columns agree throughout."""
         key = self.survey.key(table)
         if key not in self._columns:
             try:
-                data = np.atleast_2d(self.survey.probes[1].data(table))
+                data = np.atleast_2d(self._whole(table))
             except Unknown:
                 return self._unrelated(view)
             self._columns[key] = _column_labels(data.reshape(-1, data.shape[-1]))

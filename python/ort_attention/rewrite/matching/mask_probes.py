@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import ancestry, constant_tensor, data_needs
+from ort_attention.rewrite.graphs import ancestry, data_needs
 from ort_attention.rewrite.matching.block import Block, Term
+from ort_attention.rewrite.probing.plan import BATCH, Sizes, Symbol
 from ort_attention.rewrite.probing.probe import Probe
 from ort_attention.rewrite.probing.sampling import sample
-from ort_attention.rewrite.probing.scenarios import BATCH, Sizes, Symbol
 from ort_attention.rewrite.probing.shapes import Invalid, TooLarge, Unknown
 from ort_attention.rewrite.probing.survey import Dim, Survey, plus, static
 from ort_attention.rewrite.probing.views import Array, Frame, View
@@ -27,7 +27,11 @@ _BUDGET = 2**19  # elements evaluated at a time
 _FAR = 20_011  # tokens that every mask is probed at, if the graph allows
 _SHORT = ((1, 1), (2, 2), (5, 5), (1, 6), (4, 9), (9, 4), (37, 37), (19, 70))  # queries and keys
 _MEDIUM = ((521, 521), (3, 1100))
-_PADDINGS = (("none",), ("left", "holes", "right"), ("right", "left", "none"))  # by batch entry
+_PADDINGS: tuple[tuple[str, ...], ...] = (
+    ("none",),
+    ("left", "holes", "right"),
+    ("right", "left", "none"),
+)  # by batch entry
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,9 +93,10 @@ class MaskProber:
     def _find_symbols(self) -> None:
         """Which input dimensions set the number of queries, and that of keys or of past keys."""
         plan, queries, keys = self.survey.plan, self.block.queries.length, self.block.keys.length
+        free = plan.lengths | {BATCH}
 
         def symbol(dim: Dim, offset: Dim = (0, 0, 0)) -> Symbol | None:
-            return next((each for each in plan.lengths if plus(plan.sizes[each], offset) == dim), None)
+            return next((each for each in plan.sizes if each in free and plus(plan.sizes[each], offset) == dim), None)
 
         self._queries, self._past = symbol(queries), symbol(keys, offset=queries)
         self._keys = None if keys == queries else symbol(keys)
@@ -107,7 +112,7 @@ class MaskProber:
 
         for value in ancestry([term.value for term in self.terms], follow):
             if (data := self.survey.constant(value, limit=8)) is None:
-                has_table |= constant_tensor(value) is not None
+                has_table |= self.survey.facts[value].constant is not None
             elif data.dtype.kind in "iu":
                 numbers |= {abs(number) for number in data.ravel().tolist() if abs(number) <= 2**30}
             else:  # a float may scale a position as well as bound it; a very low one is a fill
@@ -124,11 +129,14 @@ class MaskProber:
         """Input sizes that give these lengths, as far as the graph lets them be chosen."""
         plan = self.survey.plan
         if not self._is_steerable:
-            return plan.with_longest(keys).scenario(2)
+            # The tokens come from samples or pixels, say: scale those as the long scenario suggests.
+            longest = max((plan.sizes[symbol][2] for symbol in plan.lengths), default=1)
+            sizes = plan.with_longest(min(keys * longest // self.block.keys.length[2], longest)).scenario(2)
+            return sizes | {BATCH: batch} if BATCH in sizes and static(self.block.keys.batch) is None else sizes
         queries = static(self.block.queries.length) or queries
         alone = self.block.keys.length == self.block.queries.length
         wanted = {self._queries: keys if alone else queries, self._past: max(keys - queries, 0), self._keys: keys}
-        return {symbol: (wanted | {BATCH: batch}).get(symbol, size) for symbol, size in plan.scenario(0).items()}
+        return {symbol: ({BATCH: batch} | wanted).get(symbol, size) for symbol, size in plan.scenario(0).items()}
 
     def trial(self, sizes: Sizes, rows: Array | None = None, padding: Sequence[str] = ("none",)) -> Trial:
         probe = self.survey.probe_at(self.survey.plan, sizes)
@@ -174,7 +182,9 @@ class MaskProber:
         """The most tokens that the graph takes, if a table ends before `far`."""
         if (keys := static(self.block.keys.length)) is not None:
             return keys
-        if self._accepts(self.far):
+        if not self._is_steerable and self.has_table:
+            raise Unknown("the end of the mask's table cannot be reached")
+        if not self._is_steerable or self._accepts(self.far):
             return None
         low, high = 1, self.far
         while high - low > 1:

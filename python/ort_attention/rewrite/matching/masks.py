@@ -11,17 +11,24 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import ancestry, data_needs, made_by, op, operands
+from ort_attention.rewrite.graphs import FLOATS, ancestry, data_needs, made_by, operands
 from ort_attention.rewrite.matching.block import HIDDEN, Block, Term
 from ort_attention.rewrite.matching.context import Context
 from ort_attention.rewrite.matching.mask_probes import MaskProber, Trial
-from ort_attention.rewrite.probing.kernels import KERNELS
-from ort_attention.rewrite.probing.scenarios import is_mask
+from ort_attention.rewrite.probing.facts import can_evaluate
+from ort_attention.rewrite.probing.plan import is_mask
 from ort_attention.rewrite.probing.shapes import Invalid, TooLarge, Unknown
 from ort_attention.rewrite.probing.survey import ONE, Survey
 from ort_attention.rewrite.probing.views import Array
 
 MIN_BLOCK_SIZE = 4
+
+
+def _is_padding(value: ir.Value | None) -> bool:
+    """Whether a key mask is the caller's own, so that the tokens which it hides are padding."""
+    if value is not None and (cast := made_by(value, "Cast")):
+        value = operands(cast)[0]
+    return value is not None and value.is_graph_input() and is_mask(value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +45,7 @@ class Pattern:
     @property
     def skips_padding(self) -> bool:
         """Whether a padding token's own result may differ from the original's."""
-        return self.causal and self.key_mask is not None
+        return self.causal and _is_padding(self.key_mask)
 
     def visible(self, trial: Trial) -> Array:
         columns, positions = np.arange(trial.keys), trial.positions
@@ -55,7 +62,7 @@ class Pattern:
 
     def real_rows(self, trial: Trial) -> Array:
         """Exporters disagree on what a decoder gives for a padding token, and nothing reads it."""
-        if not self.causal:
+        if not self.skips_padding:
             return np.ones((1, 1, 1, 1), bool)
         return trial.padding[:, np.maximum(trial.positions.ravel(), 0)][:, None, :, None]
 
@@ -99,7 +106,7 @@ def _hidden_inputs(survey: Survey, terms: Sequence[Term], known: ir.Value | None
 
 
 def _is_activation(survey: Survey, value: ir.Value) -> bool:
-    return survey.facts[value].opaque and op(value.producer()) not in KERNELS
+    return survey.facts[value].opaque and not can_evaluate(value.producer())
 
 
 def _find_key_mask(survey: Survey, block: Block, terms: Sequence[Term]) -> ir.Value | None:
@@ -111,7 +118,9 @@ def _find_key_mask(survey: Survey, block: Block, terms: Sequence[Term]) -> ir.Va
         [term.value for term in terms], lambda n: [] if _is_activation(survey, n.outputs[0]) else data_needs(n)
     )
     for value in sorted(cone, key=survey.depth):
-        is_truth = survey.dtype(value) == ir.DataType.BOOL or (value.is_graph_input() and is_mask(value))
+        is_truth = survey.dtype(value) == ir.DataType.BOOL or (
+            value.is_graph_input() and is_mask(value) and value.dtype not in FLOATS
+        )
         if not is_truth or survey.facts[value].from_shapes or not survey.probes[0].has_shape(value):
             continue
         if [dim for dim in survey.dims(value) if dim != ONE] == wanted and not _hidden_inputs(survey, terms, value):
@@ -120,20 +129,17 @@ def _find_key_mask(survey: Survey, block: Block, terms: Sequence[Term]) -> ir.Va
 
 
 def _observe(prober: MaskProber) -> list[tuple[Trial, Array]]:
-    seen, too_large = [], False
+    seen = []
     for sizes, padding in prober.cases():
         try:
             trial = prober.trial(sizes, padding=padding)
             visible = _visible(trial, prober.terms)
-        except Invalid:
-            continue
-        except TooLarge:
-            too_large = True
+        except (Invalid, TooLarge):
             continue
         seen.append((replace(trial, probe=trial.probe.given({})), visible))
     longest = max((trial.keys for trial, _ in seen), default=0)
     needed = min(max(prober.thresholds, default=0) + 1, prober.limit or prober.far)
-    if not seen or (too_large and longest < needed):
+    if not seen or longest < needed:
         raise TooLarge("the mask cannot be evaluated past its constants")
     return seen
 
@@ -269,7 +275,7 @@ class MaskReader:
         if key not in self._known:
 
             def sees_padding(trial: Trial) -> Array:
-                seen = ~trial.padding[:, None, None, :] & Pattern(causal=True).real_rows(trial)
+                seen = ~trial.padding[:, None, None, :] & Pattern(causal=True, key_mask=key_mask).real_rows(trial)
                 return functools.reduce(np.logical_and, (trial.evaluate(term) > HIDDEN for term in terms), seen)
 
             self._known[key] = self._never(block, terms, key_mask, sees_padding)

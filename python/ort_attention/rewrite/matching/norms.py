@@ -29,7 +29,8 @@ class Norm:
 
 def _region(survey: Survey, result: ir.Value, dtype: ir.DataType) -> tuple[ir.Value, list[ir.Node]] | None:
     """The nearest value from which smooth operators, one of them a sum, make `result`; and those, in order."""
-    frontier, nodes = {result}, []
+    frontier = {result}
+    nodes: list[ir.Node] = []
     while frontier and len(nodes) < _MAX_NODES:
         latest = max(frontier, key=survey.depth)
         if len(frontier) == 1 and any(op(node) in _SUMS for node in nodes):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import FLOATS, attribute, made_by, op, operands, readers
+from ort_attention.rewrite.graphs import FLOATS, attribute, leaves_graph, made_by, op, operands, readers
 from ort_attention.rewrite.matching.block import Block, Term, find_term
 from ort_attention.rewrite.matching.context import Context
 from ort_attention.rewrite.matching.layout import Layout, Source, Stop, Tokens, fit, sources, walk_back
@@ -43,7 +43,7 @@ class Output:
 
 
 def find_outputs(context: Context, block: Block) -> list[Output]:
-    """The values that the node's output can replace, latest first."""
+    """The values that the node's output can replace, best first: with no transposition, and as late as possible."""
     survey, view, zeroed = context.survey, block.output, None
     found, was_cast = [], False
     while True:
@@ -71,7 +71,8 @@ def find_outputs(context: Context, block: Block) -> list[Output]:
         view = replace(view, value=node.outputs[0])
     if not found:
         raise Refusal("the heads of the output are in an order that the operator cannot write")
-    return sorted(found[::-1], key=lambda output: (not output.layout.is_token_major, output.layout.is_folded))
+    found.reverse()
+    return sorted(found, key=lambda output: (not output.layout.is_token_major, output.layout.is_folded))
 
 
 def _working_type(survey: Survey, block: Block, output: ir.Value) -> ir.DataType:
@@ -97,11 +98,6 @@ def _group_size(view: View, heads: int) -> int:
         if coordinate.shape[1] > 1:
             starts |= np.diff(coordinate, axis=1).any(axis=(0, 2))
     return math.gcd(heads, *(np.flatnonzero(starts) + 1).tolist())
-
-
-def _leaves_graph(value: ir.Value) -> bool:
-    copies = (node.outputs[0] for node in value.consumers() if op(node) in ("Identity", "Cast"))
-    return value.is_graph_output() or any(map(_leaves_graph, copies))
 
 
 class _Finder:
@@ -148,7 +144,7 @@ class _Finder:
             self._restart([new for _, new in joins], keys[-1].scale)
             return (joins[0][0], joins[1][0]), present
         kept = [
-            [stop for stop in stops if _leaves_graph(stop.view.value) or stop.view.value in self.block.aliases.values()]
+            [stop for stop in stops if leaves_graph(stop.view.value) or stop.view.value in self.block.aliases.values()]
             for stops in (keys, values)
         ]
         if all(kept) and self._are_projected():

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import attribute, op, operands
+from ort_attention.rewrite.graphs import MICROSOFT, attribute, op, operands
 from ort_attention.rewrite.probing.survey import ONE, Dim
 from ort_attention.rewrite.probing.views import Array, Frame, View
 
-PRODUCTS = ("MatMul", "Einsum")
+PRODUCTS = ("MatMul", "Einsum", f"{MICROSOFT}.FusedMatMul")
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Product:
     values: tuple[ir.Value, ...]
     labels: tuple[tuple[Hashable, ...], ...]
     summed: Hashable
+    factor: float
 
     def size(self, label: Hashable) -> Dim:
         pairs = zip(self.values, self.labels, strict=True)
@@ -44,7 +45,8 @@ def _spelled_out(letters: str, rank: int) -> tuple[Hashable, ...]:
 
 def read_product(frame: Frame, node: ir.Node) -> Product | None:
     values = (*operands(node), node.outputs[0])
-    equation = "...ik,...kj->...ij" if op(node) == "MatMul" else attribute(node, "equation", "")
+    first, second = ("ki" if attribute(node, "transA") else "ik"), ("jk" if attribute(node, "transB") else "kj")
+    equation = attribute(node, "equation", f"...{first},...{second}->...ij")
     parts = equation.replace(" ", "").replace("->", ",").split(",")
     if op(node) not in PRODUCTS or len(values) != 3 or len(parts) != 3:
         return None
@@ -57,4 +59,4 @@ def read_product(frame: Frame, node: ir.Node) -> Product | None:
         or [len(set(each)) for each in labels] != ranks
     ):
         return None
-    return Product(frame, values, labels, summed.pop())
+    return Product(frame, values, labels, summed.pop(), attribute(node, "alpha", 1.0))

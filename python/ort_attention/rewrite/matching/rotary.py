@@ -165,7 +165,8 @@ def _expand(context: Context, term: _Term, dtype: ir.DataType) -> list[_Term] | 
 
 def _multiply_out(context: Context, view: View, dtype: ir.DataType) -> tuple[list[_Term], set[ir.Node]] | None:
     """Expand the latest value first, until all terms refer to one."""
-    terms, nodes = [_Term(view, view.frame.zero + 1)], set()
+    terms = [_Term(view, view.frame.zero + 1)]
+    nodes: set[ir.Node] = set()
     for _ in range(_MAX_STEPS):
         latest = max((term.x.value for term in terms), key=context.survey.depth)
         if all(term.x.value is latest for term in terms) and sum(term.table is not None for term in terms) > 1:

@@ -35,7 +35,7 @@ def _is_weight(facts: Facts, value: ir.Value) -> bool:
 
 
 def value_product(softmax: ir.Node, facts: Facts) -> ir.Node | None:
-    """The product after a Softmax that lies between two products of activations, unlike a router's or a classifier's."""
+    """The second product, if a Softmax lies between two products of activations. A router's does not."""
 
     def nearest(neighbours: Callable[[ir.Node], Sequence[ir.Node]]) -> ir.Node | None:
         frontier = [softmax]
@@ -292,6 +292,8 @@ class _Reader:
         weights, second = self._forward_to_product()
         self._check_no_other_reader(second.values[2].producer())
 
+        if second.factor != 1:
+            raise _unsupported(second.values[2].producer(), "the attention weights")
         side = second.values.index(weights.value)
         at = second.coordinates(side, weights)
         if second.size(second.summed) != self.keys.length or not same(at[second.summed], self.keys.position):
@@ -319,7 +321,7 @@ class _Reader:
             value=second.view(1 - side, at),
             output=second.view(2, at),
             extent=self._extent,
-            scale=scores.factor,
+            scale=scores.factor * first.factor,
             softcap=scores.softcap,
             terms=list(scores.terms),
             zeroed=self.zeroed,

@@ -14,6 +14,10 @@ from ort_attention.rewrite.probing.kernels import KERNELS, PREDICATES
 Type = ir.DataType
 
 
+def can_evaluate(node: ir.Node | None) -> bool:
+    return op(node) in KERNELS or op(node) == "If"
+
+
 class Constant:
     """An initializer or a Constant node's tensor, read only if something asks for its data."""
 
@@ -55,7 +59,14 @@ _OUTPUT_TYPES: dict[str, tuple[ir.DataType | int, ...]] = {
 
 
 class Facts:
-    def __init__(self) -> None:
+    def __init__(self, graph: ir.Graph) -> None:
+        # Some exporters list every weight as an input. If only a few are listed, they are settings with a default.
+        weights = list(graph.initializers.values())
+        largest = max(
+            weights, key=lambda value: 0 if value.const_value is None else value.const_value.size, default=None
+        )
+        lists_weights = largest is not None and largest.is_graph_input() and len(weights) > 1
+        self._settings = set() if lists_weights else {value for value in weights if value.is_graph_input()}
         self._known: dict[ir.Value, Fact] = {}
 
     def __getitem__(self, value: ir.Value) -> Fact:
@@ -65,7 +76,7 @@ class Facts:
         return self._known[value]
 
     def _derive(self, value: ir.Value) -> Fact:
-        if (tensor := constant_tensor(value)) is not None:
+        if (tensor := constant_tensor(value)) is not None and value not in self._settings:
             return Fact(tensor.dtype, 0, constant=Constant(tensor))
         node = value.producer()
         if node is None:
@@ -77,7 +88,7 @@ class Facts:
             return Fact(dtype, depth, sized=True)
         if op(node) == "CastLike":
             sources = sources[:1]
-        if op(node) not in KERNELS or any(source.opaque for source in sources):
+        if not can_evaluate(node) or any(source.opaque for source in sources):
             return Fact(dtype, depth, opaque=True)
         inputs = frozenset().union(*(source.inputs for source in sources))
         return Fact(dtype, depth, inputs, any(source.sized for source in sources))

@@ -178,7 +178,7 @@ def _gather_nd(node: ir.Node, x: Array, indices: Array) -> Array:
 
 
 def _element_index(node: ir.Node, indices: Array) -> tuple[Array, ...]:
-    index = list(np.indices(indices.shape, sparse=True))
+    index: list[Array] = list(np.indices(indices.shape, sparse=True))
     index[attribute(node, "axis", 0)] = indices
     return tuple(index)
 
@@ -206,11 +206,14 @@ def triangle(node: ir.Node, rows: Array, columns: Array, diagonal: Array | None)
 
 
 def _trilu(node: ir.Node, x: Array, diagonal: Array | None = None) -> Array:
-    rows, columns = np.indices(x.shape[-2:], sparse=True)
+    rows, columns = np.arange(x.shape[-2])[:, None], np.arange(x.shape[-1])
     return np.where(triangle(node, rows, columns, diagonal), x, np.zeros((), x.dtype))
 
 
-KERNELS: dict[str, Kernel] = (ELEMENTWISE | VIEWS | REDUCTIONS) | {
+KERNELS: dict[str, Kernel] = {
+    **ELEMENTWISE,
+    **VIEWS,
+    **REDUCTIONS,
     "CastLike": lambda node, x, like: x.astype(like.dtype),
     "Concat": lambda node, *parts: np.concatenate(parts, attribute(node, "axis")),
     "ConstantOfShape": _constant_of_shape,

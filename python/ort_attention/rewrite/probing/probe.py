@@ -10,8 +10,8 @@ from collections.abc import Set as AbstractSet
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import in_order, op, operands
-from ort_attention.rewrite.probing.facts import Facts
+from ort_attention.rewrite.graphs import attribute, in_order, op, operands
+from ort_attention.rewrite.probing.facts import Facts, can_evaluate
 from ort_attention.rewrite.probing.kernels import KERNELS
 from ort_attention.rewrite.probing.shapes import RULES, Invalid, Shape, TooLarge, Unknown, infer_with_onnx, shape_slice
 
@@ -104,14 +104,18 @@ class Probe:
         if constant is not None:
             return constant.data
         if node is None:
-            return np.ones(shape, dtype.numpy())
+            default = value.const_value
+            return default.numpy() if default is not None and default.shape == shape else np.ones(shape, dtype.numpy())
         if op(node) in ("Shape", "Size"):
             source = self.shape(operands(node)[0])
             return np.array(shape_slice(node, source) if op(node) == "Shape" else math.prod(source), np.int64)
         if op(node) == "CastLike":
             return self.data(operands(node)[0]).astype(dtype.numpy())
-        if op(node) not in KERNELS or (self.facts[value].opaque and not self._cuts_activations):
+        if not can_evaluate(node) or (self.facts[value].opaque and not self._cuts_activations):
             raise Unknown(f"'{value.name}' depends on the model's activations")
+        if op(node) == "If":
+            branch = "then_branch" if self.data(operands(node)[0]).item() else "else_branch"
+            return self.data(attribute(node, branch).outputs[value.index()])
         result = apply(node, [each if each is None else self.data(each) for each in node.inputs])
         result = np.asarray(result[value.index()] if isinstance(result, list) else result)
         if result.shape != shape:

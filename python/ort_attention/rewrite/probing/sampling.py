@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from ort_attention.rewrite.graphs import constant_tensor, op, operands, optional_input
+from ort_attention.rewrite.graphs import op, operands, optional_input
 from ort_attention.rewrite.probing.kernels import ELEMENTWISE, REDUCTIONS, axes_of, triangle
 from ort_attention.rewrite.probing.probe import MAX_COMPUTED, apply
 from ort_attention.rewrite.probing.shapes import Invalid, TooLarge
@@ -20,7 +20,7 @@ def sample(view: View) -> np.ndarray:
     """The data at a view's coordinates. Its frame has one probe."""
     (probe,) = view.frame.probes
     value, node = view.value, view.value.producer()
-    if node is None or probe.is_given(value) or constant_tensor(value) is not None:
+    if node is None or probe.is_given(value) or probe.facts[value].constant is not None:
         return probe.data(value)[view.at]
     if math.prod(probe.shape(value)) <= _DENSE:
         with contextlib.suppress(TooLarge):  # it may be a small part of something large

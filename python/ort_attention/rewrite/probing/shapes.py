@@ -61,6 +61,19 @@ def _same(probe: Probe, node: ir.Node) -> list[Shape]:
 
 
 def _elementwise(probe: Probe, node: ir.Node) -> list[Shape]:
+    try:
+        return _broadcasting(probe, node)
+    except Invalid:
+        raise
+    except Unknown:
+        # A residual connection: what an unknown operator adds to it leaves its shape as it is.
+        known = [probe.shape(v) for v in operands(node) if probe.has_shape(v) and not probe.facts[v].from_shapes]
+        if op(node) == "Add" and known and len(known[0]) == 3:
+            return known
+        raise
+
+
+def _broadcasting(probe: Probe, node: ir.Node) -> list[Shape]:
     shapes = _shapes(probe, node)
     if node in probe.pinned:
         # Any run that succeeds has the constant's sizes here, whatever inputs it takes to get them.
@@ -100,7 +113,12 @@ def _gather(probe: Probe, node: ir.Node) -> list[Shape]:
 
 
 def _matmul(probe: Probe, node: ir.Node) -> list[Shape]:
-    a, b = _shapes(probe, node)[:2]
+    a, b = (
+        (*shape[:-2], shape[-1], shape[-2]) if attribute(node, f"trans{name}", 0) else shape
+        for name, shape in zip("AB", _shapes(probe, node), strict=False)
+    )
+    if attribute(node, "transBatchA", 0) or attribute(node, "transBatchB", 0):
+        return []
     if a[-1] != b[-2:][0]:
         raise ValueError("the inner sizes of a MatMul differ")
     return [_broadcast(a[:-2], b[:-2]) + a[-2:-1] + (b[-1:] if len(b) > 1 else ())]
@@ -191,7 +209,10 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(VIEWS, _view),
     **dict.fromkeys(_SHAPE_KEEPING, _same),
     **dict.fromkeys(("AveragePool", "Conv", "ConvInteger", "MaxPool"), _sliding),
-    **dict.fromkeys(["MatMul", "MatMulInteger", *_microsoft("DynamicQuantizeMatMul", "MatMulIntegerToFloat")], _matmul),
+    **dict.fromkeys(
+        ["MatMul", "MatMulInteger", *_microsoft("DynamicQuantizeMatMul", "FusedMatMul", "MatMulIntegerToFloat")],
+        _matmul,
+    ),
     **dict.fromkeys(
         _microsoft("MatMulNBits", "MatMulBnb4"), lambda probe, node: [(*_first(probe, node)[:-1], attribute(node, "N"))]
     ),

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import constant_tensor, op, operands
+from ort_attention.rewrite.graphs import op, operands
 from ort_attention.rewrite.probing.facts import Facts
 from ort_attention.rewrite.probing.kernels import KERNELS
 from ort_attention.rewrite.probing.scenarios import Probes, find_plan
@@ -90,7 +90,8 @@ class Survey:
 
     def _meaning(self, value: ir.Value) -> object:
         node = value.producer()
-        if (tensor := constant_tensor(value)) is not None:
+        if (constant := self.facts[value].constant) is not None:
+            tensor = constant.tensor
             return (tensor.dtype, tensor.shape.numpy(), tensor.tobytes()) if tensor.size <= _SMALL else value
         if node is None:
             return value

@@ -27,7 +27,8 @@ def values_read(model: ir.Model, replacements: Replacements) -> set[ir.Value]:
 
 
 def _made_from(sources: set[ir.Value], among: set[ir.Value]) -> set[ir.Value]:
-    found, frontier = set(), sources
+    found: set[ir.Value] = set()
+    frontier = sources
     while frontier:
         frontier = {output for value in frontier for node in readers(value) for output in node.outputs} & among
         frontier -= found

@@ -1,0 +1,28 @@
+"""Models that must be downloaded or exported first. ORT_ATTENTION_EXPORTS names the folder that keeps them."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+import ort_attention
+from tests.rewrite.pretrained import MODELS, checked_sessions
+
+pytestmark = pytest.mark.pretrained
+
+EXPORTS = os.environ.get("ORT_ATTENTION_EXPORTS")
+ARCHITECTURES = sorted(Path(EXPORTS, "architectures").glob("*/*.onnx")) if EXPORTS else []
+
+
+@pytest.mark.parametrize("file", MODELS)
+def test_a_pretrained_model_fuses_and_agrees(file, tmp_path):
+    checked_sessions(Path(EXPORTS or tmp_path), file)
+
+
+@pytest.mark.parametrize("path", ARCHITECTURES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_an_architecture_fuses_and_agrees(path):
+    """Those that export_architectures.py wrote to $ORT_ATTENTION_EXPORTS/architectures."""
+    fused = ort_attention.fuse(path)
+    assert fused.report.fused
+    assert not fused.report.left
+    assert fused.verification.checks
