@@ -11,6 +11,10 @@ class MismatchError(Exception):
     """A rewritten model does not give its original's answers."""
 
 
+def first_cause(error: BaseException) -> BaseException:
+    return first_cause(error.__cause__) if error.__cause__ else error
+
+
 def describe_error(error: BaseException) -> str:
     """The gist of an error from ONNX Runtime, on one line."""
     text = " ".join(str(error).split()) or type(error).__name__

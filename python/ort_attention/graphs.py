@@ -10,11 +10,31 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from ort_attention.files.tensors import all_nodes
-from ort_attention.library import DOMAIN
+from ort_attention.library import DOMAIN, native
 
 
 def our_nodes(model: ir.Model) -> list[ir.Node]:
     return [node for node in all_nodes(model) if node.domain == DOMAIN]
+
+
+def input_names(op_type: str) -> list[str]:
+    return list(native().operators()[op_type]["inputs"])
+
+
+def named_inputs(node: ir.Node) -> dict[str, ir.Value]:
+    pairs = zip(input_names(node.op_type), node.inputs, strict=False)
+    return {name: value for name, value in pairs if value is not None}
+
+
+def ordered_inputs(op_type: str, inputs: dict[str, ir.Value]) -> list[ir.Value | None]:
+    names = input_names(op_type)
+    return [inputs.get(name) for name in names[: max(map(names.index, inputs)) + 1]]
+
+
+def set_input(node: ir.Node, name: str, value: ir.Value | None) -> None:
+    index = input_names(node.op_type).index(name)
+    node.resize_inputs(max(len(node.inputs), index + 1))
+    node.replace_input_with(index, value)
 
 
 def constant_of(value: ir.Value | None) -> ir.TensorProtocol | None:

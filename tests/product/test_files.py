@@ -106,11 +106,12 @@ def test_links_as_in_the_hugging_face_cache(command, tmp_path, expected):
     assert_fused_and_equal(tmp_path / "out" / "model.onnx", expected)
 
 
-def test_unnamed_nodes_no_value_info_and_weights_as_inputs(command, tmp_path, expected):
+def test_unnamed_unsorted_nodes_no_value_info_and_weights_as_inputs(command, tmp_path, expected):
     model = onnx.load(write_wide(path := tmp_path / "model.onnx"))
     model.graph.ClearField("value_info")
     for node in model.graph.node:
         node.ClearField("name")
+    model.graph.node.reverse()
     model.graph.input.extend(
         onnx.helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in model.graph.initializer
     )
@@ -160,6 +161,11 @@ DAMAGE = {
     "cut": (lambda path, data: os.truncate(path, path.stat().st_size // 2), "cut off"),
     "cut_at_the_end": (lambda path, data: os.truncate(path, path.stat().st_size - 6), "cut off"),
     "html": (lambda path, data: path.write_text("<!doctype html><html>Not found</html>"), "not an ONNX model"),
+    "bad_name": (lambda path, data: path.write_bytes(path.read_bytes().replace(b"Softmax", b"Softm\xffx")), "UTF-8"),
+    "lost_value": (
+        lambda path, data: path.write_bytes(path.read_bytes().replace(b"lowest", b"\x1b[2Jst", 1)),
+        "computes",
+    ),
     "lfs": (lambda path, data: path.write_text(LFS), "Git LFS pointer"),
     "data_lfs": (lambda path, data: data.write_text(LFS), "Git LFS pointer"),
     "data_missing": (lambda path, data: data.unlink(), "is missing"),

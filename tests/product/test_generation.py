@@ -61,6 +61,8 @@ def test_a_full_cache_and_a_model_that_is_no_decoder_are_refused():
     generator.prefill(TOKENS[:9])
     with pytest.raises(ort_attention.InputError, match="cache of 9"):
         generator.step(1)
+    with pytest.raises(ort_attention.InputError, match="tokenizer is not its own"):
+        generator.prefill([96])
     with pytest.raises(ort_attention.InputError, match="not a text decoder"):
         Generator(build_rotary(), capacity=9)
 

@@ -3,13 +3,12 @@
 Exports are kept in the folder that ORT_ATTENTION_EXPORTS names, if it is set.
 """
 
-import codecs
 import os
 import shutil
 import subprocess
 import sys
-import this
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 import onnxruntime
@@ -96,8 +95,8 @@ def test_an_int8_cache_costs_under_2_percent_of_perplexity(command, smollm2, tmp
     fused = smollm2("optimum")[1]
     result = command("fuse", fused, "-o", tmp_path, "--kv-cache", "int8", "--calibrate", ROOT / "examples/prompts.txt")
     assert result.status == 0, result.err
-    unseen = [codecs.decode(this.s, "rot13"), *(module.__doc__ for module in (subprocess, codecs, os))]
-    change = measure_change(as_model(fused), as_model(tmp_path), [Text(fused).encode(text) for text in unseen])
+    unseen = [Text(fused).encode(" ".join(topics[name].split()))[:1024] for name in ("execmodel", "objects")]
+    change = measure_change(as_model(fused), as_model(tmp_path), unseen)
     print(change)
     assert change.perplexity_after < 1.02 * change.perplexity_before
 

@@ -8,9 +8,8 @@ import pytest
 import ort_attention
 from models.decoder import DecoderConfig, build_contrib_decoder
 from ort_attention import fusing
-from ort_attention.caches.nodes import input_names
 from ort_attention.files import load_model, save_model
-from ort_attention.graphs import Editor
+from ort_attention.graphs import Editor, input_names
 from ort_attention.verification import checker, verify_models
 from tests.product.samples import CORPUS, attention_nodes, decoder, fused_decoder
 

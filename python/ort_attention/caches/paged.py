@@ -8,11 +8,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_attention import runtime
-from ort_attention.caches.nodes import cache_owners, input_names, named_inputs, ordered_inputs
+from ort_attention.caches.owners import cache_owners
 from ort_attention.errors import InputError
 from ort_attention.generation import Generator
 from ort_attention.generation.prepare import check_decoder, find_logits
-from ort_attention.graphs import Editor, attribute, our_nodes, tidy
+from ort_attention.graphs import Editor, attribute, input_names, named_inputs, ordered_inputs, our_nodes, tidy
 from ort_attention.installation import onnxruntime
 from ort_attention.library import DOMAIN, native
 from ort_attention.signature import Axis, Role, Signature

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.caches.nodes import cache_owners, named_inputs, set_input
+from ort_attention.caches.owners import cache_owners
 from ort_attention.errors import InputError
 from ort_attention.generation import Generator
-from ort_attention.graphs import Editor, attribute
+from ort_attention.graphs import Editor, attribute, named_inputs, set_input
 from ort_attention.verification.checker import Progress
 
 Prompts = Sequence[Sequence[int]]

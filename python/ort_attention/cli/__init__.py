@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import logging
 import os
 import signal
 import sys
@@ -35,6 +36,7 @@ _DIFFERENT, _BAD_INPUT, _OUR_FAULT, _SIGNALLED = 1, 2, 3, 128
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
+    logging.getLogger("onnx_ir").setLevel(logging.CRITICAL)  # it logs raw names, about faults that we report
     # As an exception, a polite kill still removes the files that were being written.
     earlier_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(_SIGNALLED + number))
     try:

@@ -47,6 +47,8 @@ def _is_in_output(path: Path, source: Path, target: Path) -> bool:
 
 def pair_models(source: Path, output: str) -> list[tuple[Path, Path]]:
     """Each model to read, and the path to write it to. `output` is a folder if it exists as one or ends in a slash."""
+    if not output:
+        raise InputError("the output path is empty")
     target = Path(output)
     if not source.is_dir():
         return [(source, target / source.name if target.is_dir() or output.endswith(os.sep) else target)]

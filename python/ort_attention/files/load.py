@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from ort_attention.errors import InputError
+from ort_attention.errors import InputError, first_cause
 from ort_attention.files import wire
 from ort_attention.files.tensors import FileTensor, all_nodes, replace_tensors
 from ort_attention.stamp import check_opset
@@ -91,12 +91,27 @@ def _deserialize(proto: onnx.ModelProto, subject: str) -> ir.Model:
     try:
         model = ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
-        raise InputError(f"{subject} is not a valid ONNX model: {_first_cause(error)}") from error
+        raise InputError(f"{subject} is not a valid ONNX model: {first_cause(error)}") from error
     for node in all_nodes(model):
-        for value in filter(None, node.inputs):
-            if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
-                raise InputError(f"{subject} is damaged: nothing in it computes '{value.name}'")
+        # Protobuf hands over a string that is no UTF-8 as bytes.
+        names = (node.op_type, node.domain, node.name, *node.attributes, *(value.name for value in node.outputs))
+        if any(isinstance(name, bytes) for name in names):
+            raise InputError(f"{subject} is damaged: a name in it is not UTF-8 text")
+    for value in (*(value for node in all_nodes(model) for value in node.inputs if value), *model.graph.outputs):
+        if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
+            raise InputError(f"{subject} is damaged: nothing in it computes '{value.name}'")
+    _sort(model, subject)
     return model
+
+
+def _sort(model: ir.Model, subject: str) -> None:
+    """Some converters append their nodes out of order, and ONNX Runtime accepts that."""
+    try:
+        model.graph.sort()
+        for function in model.functions.values():
+            function.sort()
+    except ValueError as error:
+        raise InputError(f"{subject} is damaged: its nodes form a cycle") from error
 
 
 def _find_external_data(model: ir.Model, path: Path | None) -> None:
@@ -109,10 +124,6 @@ def _find_external_data(model: ir.Model, path: Path | None) -> None:
         return _external_tensor(owner, tensor, find_file(owner, os.fspath(tensor.location)))
 
     replace_tensors(model, find)
-
-
-def _first_cause(error: BaseException) -> BaseException:
-    return _first_cause(error.__cause__) if error.__cause__ else error
 
 
 def _check_file(path: Path, subject: str) -> None:

@@ -14,7 +14,7 @@ from typing import BinaryIO, Self
 import onnx
 import onnx_ir as ir
 
-from ort_attention.errors import InputError
+from ort_attention.errors import InputError, first_cause
 from ort_attention.files import wire
 from ort_attention.files.load import load_model
 from ort_attention.files.tensors import (
@@ -53,6 +53,8 @@ def serialize(model: ir.Model, place: Callable[[ir.TensorProtocol], tuple[Path, 
     try:
         replace_tensors(model, stand_in)
         return ir.serde.serialize_model(model)
+    except ir.serde.SerdeError as error:
+        raise InputError(f"the model is damaged and cannot be written: {first_cause(error)}") from error
     finally:
         replace_tensors(model, lambda tensor: originals.get(id(tensor)))
 

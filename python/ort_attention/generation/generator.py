@@ -154,12 +154,21 @@ class Generator:
             options.add_run_config_entry("gpu_graph_id", graph)
         return options
 
+    def _call(self, binding: Any, options: Any) -> None:
+        try:
+            self._session.run_with_iobinding(binding, options)
+        except RuntimeError as error:
+            raise InputError(
+                f"the model fails after {len(self._tokens)} tokens, perhaps because the text is too long for it "
+                f"or the tokenizer is not its own: {describe_error(error)}"
+            ) from error
+
     def _run(self, feeds: dict[str, np.ndarray]) -> np.ndarray:
         binding = self._bind_cache()
         for name, array in feeds.items():
             binding.bind_cpu_input(name, array)
         binding.synchronize_inputs()
-        self._session.run_with_iobinding(binding, self._run_options(_NOT_CAPTURED))
+        self._call(binding, self._run_options(_NOT_CAPTURED))
         logits, *presents = binding.get_outputs()
         if self.cache == "growing":
             self._pasts = dict(zip(self._pasts, presents, strict=True))
@@ -174,7 +183,7 @@ class Generator:
             inputs = _InputBuffer(feeds, binding, self.device)
             self._fixed = _FixedStep(inputs, logits, binding, self._run_options(_CAPTURED))
         self._fixed.inputs.upload(feeds)
-        self._session.run_with_iobinding(self._fixed.binding, self._fixed.options)
+        self._call(self._fixed.binding, self._fixed.options)
         result = self._fixed.logits.numpy()[0]
         return result.copy() if self.device == "cpu" else result  # on the CPU it is a view of the buffer
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.caches.nodes import named_inputs, set_input
 from ort_attention.errors import InputError
-from ort_attention.graphs import Editor, constant_of, our_nodes, tidy
+from ort_attention.graphs import Editor, constant_of, named_inputs, our_nodes, set_input, tidy
 from ort_attention.signature import Axis, Role, Signature
 
 _END = 2**63 - 1

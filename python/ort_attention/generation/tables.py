@@ -5,11 +5,10 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.caches.nodes import named_inputs, set_input
+from ort_attention import runtime
 from ort_attention.files.tensors import weight_bytes
-from ort_attention.graphs import Editor, drop_unused_inputs, our_nodes, tidy
+from ort_attention.graphs import Editor, drop_unused_inputs, named_inputs, our_nodes, set_input, tidy
 from ort_attention.signature import Axis, Role, Signature
-from ort_attention.verification.runners import RunError, Runner
 
 _TABLES = ("cos_cache", "sin_cache")
 _MOST_BYTES = 16 << 20  # of constants that the tables depend on
@@ -45,18 +44,20 @@ def _evaluate(model: ir.Model, names: list[str], capacity: int) -> dict[str, np.
     inputs = Signature(part).inputs
     if weight_bytes(part) > _MOST_BYTES or [entry.role for entry in inputs] != [Role.POSITIONS]:
         return None
-    runner, (entry,) = Runner(part), inputs
+    (entry,) = inputs
 
     def at(positions: np.ndarray) -> dict[str, np.ndarray]:
-        return runner.run(
-            {entry.name: np.broadcast_to(positions, entry.shape({Axis.BATCH: 1, Axis.NEW: len(positions)}))}
-        )
+        shape = entry.shape({Axis.BATCH: 1, Axis.NEW: len(positions)})
+        feed = np.broadcast_to(positions, shape).astype(entry.dtype.numpy())
+        values = session.run_with_ort_values(names, {entry.name: runtime.to_value(feed)})
+        return {name: runtime.to_array(value).copy() for name, value in zip(names, values, strict=True)}
 
     try:
+        session = runtime.create_session(part, runtime.quiet_options(threads=1))
         whole = at(np.arange(capacity))
         # LongRoPE and dynamic scaling choose their frequencies by the largest position in the call.
         alone = {position: at(np.array([position])) for position in {min(1, capacity - 1), capacity // 2, capacity - 1}}
-    except RunError:  # the model has fewer positions, or a type that the CPU cannot run
+    except Exception:  # the model has fewer positions, or a type that the CPU cannot run
         return None
     for name, table in whole.items():
         if table.shape[:-1] != (1, capacity):

@@ -1,32 +1,12 @@
-"""Reads and sets the inputs of our nodes by name, and finds the nodes that own a decoder's cache."""
+"""Finds the nodes that own a decoder's cache."""
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
 from ort_attention.errors import InputError
-from ort_attention.library import DOMAIN, native
+from ort_attention.library import DOMAIN
 from ort_attention.signature import Signature
-
-
-def input_names(op_type: str) -> list[str]:
-    return list(native().operators()[op_type]["inputs"])
-
-
-def named_inputs(node: ir.Node) -> dict[str, ir.Value]:
-    pairs = zip(input_names(node.op_type), node.inputs, strict=False)
-    return {name: value for name, value in pairs if value is not None}
-
-
-def ordered_inputs(op_type: str, inputs: dict[str, ir.Value]) -> list[ir.Value | None]:
-    names = input_names(op_type)
-    return [inputs.get(name) for name in names[: max(map(names.index, inputs)) + 1]]
-
-
-def set_input(node: ir.Node, name: str, value: ir.Value | None) -> None:
-    index = input_names(node.op_type).index(name)
-    node.resize_inputs(max(len(node.inputs), index + 1))
-    node.replace_input_with(index, value)
 
 
 def cache_owners(model: ir.Model, goal: str) -> list[ir.Node]:
