@@ -31,7 +31,7 @@ Job Describe(const AttentionProblem& p) {
   job.problem = p;
   job.by_group = Divisor(p.group());
   job.by_block_size = Divisor(p.mask.blocks.block_size);
-  for (int i = 0; i < 6; ++i) job.tune[i] = g_tune[i];
+
   const bool whole_heads = p.head_size % 8 == 0 && p.value_head_size % 8 == 0;
   job.query_alignment = ViewAlignment(p.query, p.type, p.head_size);
   job.cache_alignment = Min(CacheAlignment(p.cache.key, p.cache.type, p.head_size),
@@ -73,7 +73,6 @@ int CountSplits(const Job& job, const AttentionKernel& kernel, const Device& dev
   const AttentionProblem& p = job.problem;
   const int64_t slots = int64_t{device.multiprocessors} * kernel.resident;
   if (p.qk || tiles >= 4 * slots) return 1;
-  if (g_tune[0]) return Max<int64_t>(1, Min<int64_t>(job.Spans(), g_tune[0] / tiles));
   const int spans = p.mask.window < 0 ? job.Spans() : Min(job.Spans(), (p.mask.window + p.query_length) / kSpan + 2);
   if (const int64_t splits = Min<int64_t>(device.multiprocessors / tiles, Max(spans, 1));
       kernel.streams_alone && !p.mask.blocks.rows && 8 * tiles * splits >= 7 * device.multiprocessors) {
@@ -150,8 +149,6 @@ void AllocateScratch(Job& job, const AttentionKernel& kernel, Scratch& scratch) 
 
 Options ReadOptions() {
   Options options;
-  for (int i = 0; i < 6; ++i) g_tune[i] = std::atoi(Variable(Join("T", i).c_str()).c_str());
-
   const std::string family = Variable("ORT_ATTENTION_GPU_KERNELS"), tf32 = Variable("ORT_ATTENTION_TF32");
   if (family == "portable") {
     options.newest = KernelFamily::kPortable;
@@ -188,10 +185,10 @@ void Attend(const AttentionPlan& plan, const Options& options, void* stream, Scr
 
   CopyCache(plan.before, p, queue);
   Prepare(job, queue);
-  if (g_tune[4]) Prepare(job, queue);
+
   if (kernel.launch) kernel.launch(job, queue);
   if (job.tiling.splits > 1) MergeSplits(job, queue);
-  if (job.tiling.splits > 1 && g_tune[3]) MergeSplits(job, queue);
+
   CopyCache(plan.after, p, queue);
 }
 

@@ -44,7 +44,6 @@ struct Job {
   Tiling tiling;
   Partials partials;
   Divisor by_group, by_block_size;
-  int tune[6];
 
   uint64_t* key_bits;  // key_mask with a word for each span, [batch, spans]; null: read key_mask itself
   int* next_item;      // the counter of a persistent kernel, which starts at 0
@@ -78,7 +77,6 @@ struct AttentionKernel {
   bool streams_alone = false;
 };
 
-inline int g_tune[6];
 // `rows` is how many rows an entry has, on average.
 AttentionKernel ChoosePortableKernel(const Job& job);
 AttentionKernel ChooseSm80Kernel(const Job& job, const Device& device, int64_t rows);

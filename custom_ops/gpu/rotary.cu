@@ -11,12 +11,8 @@
 namespace oa::gpu {
 namespace {
 
-#ifndef OA_RT
-#define OA_RT 256
-#define OA_RU 2
-#endif
-constexpr int kThreads = OA_RT;
-constexpr int kUnitsPerThread = OA_RU;
+constexpr int kThreads = 256;
+constexpr int kUnitsPerThread = 2;
 constexpr int kMaxTablePairs = 2048;  // in a block's shared memory; a wider head is cut into slices
 
 struct Arguments {
@@ -54,6 +50,7 @@ OA_DEVICE Unit<T, kWidth> LoadUnit(const Arguments& arguments, int64_t entry, in
   unit.output = static_cast<T*>(operand.output.data) + offset;
   unit.distance = halves ? p.rotation.width / 2 : channel + kWidth < p.head_size ? kWidth : 0;
   unit.table_index = rotated ? (token * arguments.units + in_slice) * kWidth : -1;
+
   unit.first = VectorOf<T, kWidth>::Load(input);
   unit.second = VectorOf<T, kWidth>::Load(input + unit.distance);
   return unit;
@@ -119,6 +116,7 @@ __global__ void __launch_bounds__(kThreads) RotaryKernel(const OA_GRID_CONSTANT 
   const unsigned count = tokens * (p.operands[0].heads + p.operands[1].heads) * arguments.units;
   float* cos = reinterpret_cast<float*>(SharedMemory());
   float* sin = cos + arguments.tokens_per_block * pairs;
+
   AwaitPreviousKernel();
 
   for (unsigned base = 0; base < count; base += kThreads * kUnitsPerThread) {

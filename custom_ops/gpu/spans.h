@@ -220,11 +220,13 @@ struct Scanner {
   OA_DEVICE void CheckSlots() const {
     const KvCache& cache = job.problem.cache;
 
-#pragma unroll 1
+    bool bad = false;
+#pragma unroll 4
     for (int token = thread; token < tile.sequence.new_keys; token += threads) {
-      const bool skipped = cache.paging.slots[tile.sequence.first_token + token] == -1;
-      if (!skipped && FindNewSlot(cache, tile.sequence, tile.entry, token).block < 0) table.faulty = 1;
+      const int slot = cache.paging.slots[tile.sequence.first_token + token];
+      bad |= slot < -1 || slot >> cache.paging.size_log2 >= cache.paging.pages;
     }
+    if (bad) table.faulty = 1;
   }
 };
 

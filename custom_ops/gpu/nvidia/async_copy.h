@@ -9,6 +9,8 @@ OA_DEVICE uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+OA_DEVICE char* AlignShared(char* pointer, unsigned alignment) { return pointer + -SharedAddress(pointer) % alignment; }
+
 // 16 aligned bytes; zeros, without reading, if not `wanted`.
 
 OA_DEVICE void CopyAsync(uint32_t to, const void* from, bool wanted) {

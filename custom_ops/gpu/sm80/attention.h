@@ -38,7 +38,7 @@ class Block {
         row_warps_(Shape::kWide ? kWarps : arguments.row_warps),
         stages_(Shape::kWide ? 2 : arguments.stages),
         queries_(SharedMemory() + kTileBytes + SpanTable::Bytes(p_)),
-        ring_(queries_ + Shape::Rows(row_warps_) * Shape::kQueryPitch),
+        ring_(AlignShared(queries_ + Shape::Rows(row_warps_) * Shape::kQueryPitch, kRingAlignment)),
         loader_(job_, kv_head, warp_, first_channel, ring_) {}
 
   OA_DEVICE void Run() {
@@ -294,7 +294,7 @@ OA_DEVICE void Prefetch(const Job& job, const ItemPlace& place, int kv_head) {
   for (int i = 0; i < 2 && key < keys; ++i, key += job.tiling.splits * kSpan) {
     const char* row = view.Row(place.entry, kv_head, key);
 #pragma unroll
-    for (int byte = 0; byte < Shape::kKeyPitch - kPadding; byte += 128) {
+    for (int byte = 0; byte < Shape::kKeyPitch; byte += 128) {
       if (byte < bytes) PrefetchToL2(row + byte);
     }
   }

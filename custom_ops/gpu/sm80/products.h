@@ -9,6 +9,15 @@ namespace oa::gpu::sm80 {
 
 enum class Storage { kPlain, kInt8, kFloat8, kInt4 };
 
+// The 16-byte pieces of a K or V row are stored at their offset XOR this, which puts the same piece of eight rows on
+// different banks. Padding the rows would too, but copies that straddle 128-byte lines get 8% less bandwidth (H200).
+OA_DEVICE constexpr int Swizzle(int pitch, int row) { return row / Max(128 / pitch, 1) % (Min(pitch, 128) / 16) * 16; }
+
+OA_DEVICE int SwizzledOffset(int pitch, int row, int byte) { return row * pitch + (byte ^ Swizzle(pitch, row)); }
+
+// The address `byte` further along a swizzled row, for a multiple of 32.
+OA_DEVICE uint32_t Along(uint32_t address, int byte) { return (address ^ byte % 128) + byte / 128 * 128; }
+
 OA_DEVICE void LoadMatrices(uint32_t address, uint32_t (&r)[4]) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
@@ -113,10 +122,11 @@ struct Products {
   // Where in a tile this lane starts to read, in bytes. The addresses below include it.
   static OA_DEVICE int QueryOffset(int pitch) { return threadIdx.x % 16 * pitch + threadIdx.x % 32 / 16 * 16; }
   static OA_DEVICE int KeyOffset(int pitch) {
-    return (threadIdx.x % 8 + threadIdx.x % 32 / 16 * 8) * pitch + threadIdx.x / 8 % 2 * 16;
+    return SwizzledOffset(pitch, threadIdx.x % 8 + threadIdx.x % 32 / 16 * 8, threadIdx.x / 8 % 2 * 16);
   }
   static OA_DEVICE int ValueOffset(int pitch) {
-    return std::is_same_v<T, float> ? FragmentColumn() * pitch + FragmentRow() * 4 : QueryOffset(pitch);
+    if (std::is_same_v<T, float>) return SwizzledOffset(pitch, FragmentColumn(), FragmentRow() * 4);
+    return SwizzledOffset(pitch, threadIdx.x % 16, threadIdx.x % 32 / 16 * 16);
   }
 
   // scores += Q K^T for kRowTiles x 16 rows and kKeys keys. The pitches and the addresses are in bytes.
@@ -133,7 +143,7 @@ struct Products {
 #pragma unroll
       for (int key = 0; key < kKeys; key += 16) {
         uint32_t k[4];
-        LoadOperand(keys + key * kKeyPitch + byte, k);
+        LoadOperand(Along(keys, byte) + key * kKeyPitch, k);
 #pragma unroll
         for (int i = 0; i < 2 * kCodes; ++i) {
           const int step = i / 2, n = i % 2;
@@ -164,7 +174,7 @@ struct Products {
 #pragma unroll
         for (int byte = 0; byte < kChannels * kBits / 8; byte += 32) {
           uint32_t v[4];
-          LoadMatricesTransposed(values + key * kPitch + byte, v);
+          LoadMatricesTransposed(Along(values, byte) + key * kPitch, v);
 #pragma unroll
           for (int i = 0; i < 2 * kCodes; ++i) {
             const uint32_t b0 = Decode(v[i / kCodes * 2], i % kCodes), b1 = Decode(v[i / kCodes * 2 + 1], i % kCodes);
@@ -189,7 +199,10 @@ struct Products {
   template <int kChannels, int kKeys, int kPitch, int kRowTiles>
   static OA_DEVICE void WeightsTimesFloats(const float (&weights)[kRowTiles][kKeys / 2], uint32_t values,
                                            float (&sums)[kRowTiles][kChannels / 2]) {
-    const float* v = static_cast<const float*>(__cvta_shared_to_generic(values));
+    const auto read = [&](uint32_t lane_start, int key, int channel) {
+      return RoundToTf32(
+          *static_cast<const float*>(__cvta_shared_to_generic(Along(lane_start, 4 * channel) + key * kPitch)));
+    };
 #pragma unroll
     for (int key = 0; key < kKeys; key += 8) {
       uint32_t w[kRowTiles][4];
@@ -199,8 +212,7 @@ struct Products {
       }
 #pragma unroll
       for (int channel = 0; channel < kChannels; channel += 8) {
-        const uint32_t b0 = RoundToTf32(v[key * kPitch / 4 + channel]);
-        const uint32_t b1 = RoundToTf32(v[(key + 1) * kPitch / 4 + channel]);
+        const uint32_t b0 = read(values, key, channel), b1 = read(values ^ Swizzle(kPitch, 1), key + 1, channel);
 #pragma unroll
         for (int m = 0; m < kRowTiles; ++m) Mma<T>(w[m], b0, b1, sums[m] + channel / 2);
       }

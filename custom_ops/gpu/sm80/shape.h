@@ -8,7 +8,7 @@ namespace oa::gpu::sm80 {
 inline constexpr int kWarps = 4;
 inline constexpr int kThreads = 32 * kWarps;
 inline constexpr int kMaxStages = 4;
-inline constexpr int kPadding = 16;  // bytes after each row, which put eight rows on different banks
+inline constexpr int kRingAlignment = 128;
 inline constexpr int kTileBytes = RoundUp<int>(sizeof(QueryTile), 16);
 inline constexpr int kReservedPerBlock = 1024;  // of shared memory, by the driver
 
@@ -38,9 +38,10 @@ struct Shape {
   // What the registers allow.
   static constexpr int kResident = kWide || kChannels > 128 ? 2 : 3;
 
-  static constexpr int kQueryPitch = kKeyChannels * sizeof(T) + kPadding;
-  static constexpr int kKeyPitch = kKeyChannels * kBits / 8 + kPadding;
-  static constexpr int kValuePitch = kValueChannels * kBits / 8 + kPadding;
+  static constexpr int kQueryPitch = kKeyChannels * sizeof(T) + 16;  // padded, to put eight rows on different banks
+
+  static constexpr int kKeyPitch = kKeyChannels * kBits / 8;
+  static constexpr int kValuePitch = kValueChannels * kBits / 8;
   static constexpr int kKeyBytes = kStageKeys * kKeyPitch;
   static constexpr int kStageBytes = kKeyBytes + kStageKeys * kValuePitch;
   static constexpr int kResultPitch = kValueChannels + 8;  // floats; see WarpResults
@@ -52,9 +53,8 @@ struct Shape {
     Fit best = {};
     for (int row_warps = kWide || rows > 32 ? 4 : rows > 16 ? 2 : 1; row_warps && !best.resident; row_warps /= 2) {
       for (int stages = 2; stages <= (kWide ? 2 : kMaxStages); ++stages) {
-        if (g_tune[1] && !kWide && g_tune[1] != stages) continue;
         const int ring = Max(stages * kStageBytes, kWide ? 0 : kWarps * 16 * kResultPitch * 4);
-        const int bytes = kTileBytes + SpanTable::Bytes(p) + Rows(row_warps) * kQueryPitch + ring;
+        const int bytes = kTileBytes + SpanTable::Bytes(p) + Rows(row_warps) * kQueryPitch + kRingAlignment + ring;
         const int resident = Min(alone ? 1 : kResident, device.shared_per_multiprocessor / (bytes + kReservedPerBlock));
         if (bytes <= device.shared_per_block && resident * (stages - 1) > best.resident * (best.stages - 1)) {
           best = {row_warps, stages, resident, static_cast<size_t>(bytes)};

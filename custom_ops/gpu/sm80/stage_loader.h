@@ -15,14 +15,14 @@ OA_DEVICE Value Kept(Value value) {
 // One warp's rows of K, or of V, 16 bytes a lane.
 template <class Shape, int kPitch>
 class RowLoader {
-  static constexpr int kPieces = (kPitch - kPadding) / 16;
+  static constexpr int kPieces = kPitch / 16;
   static constexpr int kRounds = Shape::kStageKeys / kWarps * kPieces / 32;
 
  public:
-  OA_DEVICE RowLoader(const CacheView& view, const char* first_row, int bytes, const char* to)
+  OA_DEVICE RowLoader(const CacheView& view, const char* first_row, int bytes, const char* to, int to_row)
       : view_(view),
         from_(Kept(reinterpret_cast<uintptr_t>(first_row + OwnRow() * view.row_stride + OwnByte()))),
-        to_(Kept(SharedAddress(to) + OwnRow() * kPitch + OwnByte())),
+        to_(Kept(SharedAddress(to) + SwizzledOffset(kPitch, to_row + OwnRow(), OwnByte()))),
         bytes_(bytes - OwnByte()) {}
 
   // `slot` counts from `first_row`, and `stage` from `to`, in bytes. Bit i of `live` stands for row i.
@@ -32,8 +32,7 @@ class RowLoader {
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
       const int row = i * 32 / kPieces, byte = i * 32 % kPieces * 16;
-      CopyAsync(to_ + stage + row * kPitch + byte, Advance(from, row, view_.row_stride) + byte,
-                byte < bytes_ && live >> row & 1);
+      CopyAsync(Target(stage, i), Advance(from, row, view_.row_stride) + byte, byte < bytes_ && live >> row & 1);
     }
   }
 
@@ -45,7 +44,7 @@ class RowLoader {
     const char* from = Source(slot);
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
-      CopyAsync(to_ + stage + i * 32 / kPieces * kPitch + i * 32 % kPieces * 16, from + i * 32 * 16, true);
+      CopyAsync(Target(stage, i), from + i * 32 * 16, true);
     }
   }
 
@@ -53,7 +52,7 @@ class RowLoader {
 #pragma unroll 1
     for (int i = 0; i < kRounds; ++i) {
       const int row = i * 32 / kPieces, byte = i * 32 % kPieces * 16;
-      CopyPadded(static_cast<char*>(__cvta_shared_to_generic(to_ + stage + row * kPitch + byte)),
+      CopyPadded(static_cast<char*>(__cvta_shared_to_generic(Target(stage, i))),
                  Source(slot) + row * view_.row_stride + byte, live >> (OwnRow() + row) & 1 ? bytes_ - byte : 0,
                  alignment);
     }
@@ -62,6 +61,11 @@ class RowLoader {
  private:
   static OA_DEVICE int OwnRow() { return threadIdx.x % 32 / kPieces; }
   static OA_DEVICE int OwnByte() { return threadIdx.x % 32 % kPieces * 16; }
+
+  // The lane's row and the round's have no bit in common, so their swizzles combine.
+  OA_DEVICE uint32_t Target(int stage, int round) const {
+    return ((to_ + stage) ^ Swizzle(kPitch, round * 32 / kPieces)) + round * 32 * 16;
+  }
 
   OA_DEVICE const char* Source(CacheSlot slot) const {
     return Advance(reinterpret_cast<const char*>(from_) + static_cast<uint32_t>(slot.block) * view_.block_stride,
@@ -90,11 +94,10 @@ class StageLoader {
   OA_DEVICE StageLoader(const Job& job, int kv_head, int warp, int first_channel, const char* ring)
       : job_(job),
         first_row_(warp * kRows),
-        keys_(job.problem.cache.key, job.problem.cache.key.Row(0, kv_head, 0), Bytes(job.problem.head_size),
-              ring + first_row_ * Shape::kKeyPitch),
+        keys_(job.problem.cache.key, job.problem.cache.key.Row(0, kv_head, 0), Bytes(job.problem.head_size), ring,
+              first_row_),
         values_(job.problem.cache.value, job.problem.cache.value.Row(0, kv_head, 0) + Bytes(first_channel),
-                Bytes(job.problem.value_head_size - first_channel),
-                ring + Shape::kKeyBytes + first_row_ * Shape::kValuePitch),
+                Bytes(job.problem.value_head_size - first_channel), ring + Shape::kKeyBytes, first_row_),
         dense_rows_(Kept(job.cache_alignment == 16 && keys_.Dense(Bytes(job.problem.head_size)) &&
                                  values_.Dense(Bytes(job.problem.value_head_size))
                              ? kAllRows

@@ -15,7 +15,7 @@ Arguments MakeArguments(const Job& job);
 
 template <class Shape>
 __global__ void __launch_bounds__(kThreads, 1) Attention(const OA_GRID_CONSTANT Arguments arguments) {
-  auto& shared = *reinterpret_cast<Shared<Shape>*>(SharedMemory() + -SharedAddress(SharedMemory()) % kSwizzleAlignment);
+  auto& shared = *reinterpret_cast<Shared<Shape>*>(AlignShared(SharedMemory(), kSwizzleAlignment));
   if (threadIdx.x == 0) {
     shared.queries.Init(kQueryLoaders);
     shared.keys.Init(1);
