@@ -21,10 +21,11 @@ function(add_gpu_backend target backend)
   find_path(ort_headers onnxruntime_ep_c_api.h PATHS ${ORT_ATTENTION_ORT_HEADERS} NO_DEFAULT_PATH NO_CACHE
             PATH_SUFFIXES include include/onnxruntime include/onnxruntime/core/session)
   if(NOT ort_headers)
-    message(FATAL_ERROR "ORT_ATTENTION_ORT_HEADERS must hold the headers of ONNX Runtime 1.23 or later, "
+    message(FATAL_ERROR "ORT_ATTENTION_ORT_HEADERS must hold the headers of ONNX Runtime 1.24 or later, "
                         "but ${ORT_ATTENTION_ORT_HEADERS} has no onnxruntime_ep_c_api.h")
   endif()
-  target_sources(${target} PRIVATE ${ort}/plugin/factory.cc ${ort}/plugin/memory.cc ${ort}/plugin/provider.cc)
+  target_sources(${target} PRIVATE ${ort}/plugin/allocator.cc ${ort}/plugin/copies.cc ${ort}/plugin/factory.cc
+                                   ${ort}/plugin/provider.cc)
   target_include_directories(${target} SYSTEM PRIVATE ${ort_headers})
   target_compile_definitions(${target} PRIVATE OA_WITH_PLUGIN OA_VERSION="${PROJECT_VERSION}")
 endfunction()

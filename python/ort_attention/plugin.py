@@ -1,4 +1,4 @@
-"""Sets the library up as a plugin execution provider, which is how it reaches AMD GPUs from ONNX Runtime 1.23 on."""
+"""Sets the library up as a plugin execution provider, which is how it reaches AMD GPUs on current ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ ROCM_PROVIDER = "ROCMExecutionProvider"
 
 Providers = dict[str, dict[str, str]]  # in order of precedence, each with its options
 
-_OLDEST_RUNTIME = (1, 23)
+_OLDEST_RUNTIME = (1, 24)
 _CPU_PROVIDER = "CPUExecutionProvider"
 _ADDED = "ort_attention.python.providers"
 _RECORD_PLACEMENT = "session.record_ep_graph_assignment_info"
@@ -69,8 +69,8 @@ def add_providers(session_options: Any, library: str, providers: Providers) -> N
 
 
 def warn_if_migraphx_is_idle(session: Any, session_options: Any) -> None:
-    """ONNX Runtime says nothing when MIGraphX declines a graph, and can only be asked from 1.24 on."""
-    if config_entry(session_options, _RECORD_PLACEMENT) != "1" or version_of(onnxruntime()) < (1, 24):
+    """ONNX Runtime says nothing when MIGraphX declines a graph."""
+    if config_entry(session_options, _RECORD_PLACEMENT) != "1":
         return
     used = {part.ep_name for part in session.get_provider_graph_assignment_info()}
     if _CPU_PROVIDER in used and MIGRAPHX_PROVIDER not in used:
@@ -83,8 +83,8 @@ def load(library: str) -> dict[str, Any]:
     runtime = onnxruntime()
     if version_of(runtime) < _OLDEST_RUNTIME:
         raise InputError(
-            f"{PROVIDER} needs ONNX Runtime 1.23 or later, but this is {runtime.__version__}; "
-            f"upgrade it, or put {ROCM_PROVIDER} first"
+            f"{PROVIDER} needs ONNX Runtime 1.24 or later, but this is {runtime.__version__}; "
+            f"upgrade it, or, up to 1.22, put {ROCM_PROVIDER} first"
         )
     with _loading:
         if not _devices():

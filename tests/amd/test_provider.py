@@ -68,8 +68,12 @@ def test_a_fused_model_matches_and_only_our_nodes_are_claimed(models, neighbour,
     events = [event.get("args") or {} for event in json.loads(Path(session.end_profiling()).read_text())]
     placed = {(event["op_name"], event["provider"]) for event in events if "provider" in event}
     ours = {op for op, provider in placed if provider == plugin.PROVIDER}
-    assert ours - {"MemcpyFromHost", "MemcpyToHost"} == {"GroupQueryAttention"}
-    assert {provider for op, provider in placed if op == "GroupQueryAttention"} == {plugin.PROVIDER}
+    others = {op for op, provider in placed if provider != plugin.PROVIDER}
+    # A copy from the host that the CPU provider runs ends on the host, which the emulator would not notice.
+    expected = {"GroupQueryAttention", "MemcpyFromHost", "MemcpyToHost"}
+    assert "GroupQueryAttention" in ours
+    assert ours <= expected
+    assert not others & expected
     if neighbour == CUDA_PROVIDER:
         assert ("MatMul", neighbour) in placed
         assert "MemcpyToHost" not in ours, "tensors went through the host between the two providers"
@@ -143,8 +147,7 @@ def test_ours_goes_ahead_of_migraphx(models, through, monkeypatch, recwarn):
     assert session.get_providers()[0] == plugin.PROVIDER
     assert_generates_alike(session, models[0], prompt=5)
     if through == "InferenceSession":
-        warned = any("MIGraphX took no part" in str(warning.message) for warning in recwarn)
-        assert warned == hasattr(session, "get_provider_graph_assignment_info")
+        assert any("MIGraphX took no part" in str(warning.message) for warning in recwarn)
         with pytest.raises(InputError, match="create a new one"):
             session.set_providers([plugin.MIGRAPHX_PROVIDER])
 

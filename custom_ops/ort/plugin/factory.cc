@@ -1,9 +1,9 @@
 // The library's entry point as a plugin execution provider: lists the GPUs, and makes a provider for a session.
-#include <memory>
 #include <vector>
 
 #include "core/types.h"
-#include "ort/plugin/memory.h"
+#include "ort/plugin/allocator.h"
+#include "ort/plugin/copies.h"
 #include "ort/plugin/provider.h"
 
 namespace oa::plugin {
@@ -73,8 +73,7 @@ class Factory : public OrtEpFactory {
                                               &memory));
     OrtKeyValuePairs* metadata = nullptr;
     host_.api.CreateKeyValuePairs(&metadata);
-    const std::unique_ptr<OrtKeyValuePairs, void (*)(OrtKeyValuePairs*)> owner(metadata,
-                                                                               host_.api.ReleaseKeyValuePairs);
+    const Owned<OrtKeyValuePairs> owner(metadata, host_.api.ReleaseKeyValuePairs);
     host_.api.AddKeyValuePair(metadata, kDeviceKey, std::to_string(index).c_str());
     OrtEpDevice* device = nullptr;
     host_.Check(host_.ep.CreateEpDevice(this, Label(index, hardware), metadata, /*ep_options=*/metadata, &device));
@@ -95,7 +94,7 @@ OrtStatus* CreateEpFactories(const char*, const OrtApiBase* base, const OrtLogge
                              size_t room, size_t* count) {
   using namespace oa::plugin;
   const OrtApi* api = base->GetApi(kApiVersion);
-  if (!api) return base->GetApi(1)->CreateStatus(ORT_FAIL, "ort-attention's provider needs ONNX Runtime 1.23 or later");
+  if (!api) return base->GetApi(1)->CreateStatus(ORT_FAIL, "ort-attention's provider needs ONNX Runtime 1.24 or later");
   return Host(api).Guard([&] {
     *count = room > 0;
     if (room > 0) factories[0] = new Factory(api);

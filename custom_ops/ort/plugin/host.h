@@ -3,14 +3,20 @@
 
 #include <onnxruntime_c_api.h>
 
+#include <memory>
+
 #include "gpu/runtime.h"
 #include "ort/api.h"
 #include "ort/plugin/name.h"
 
 namespace oa::plugin {
 
-// The first release with plugin providers. We use nothing newer, whichever headers we were built with.
-inline constexpr uint32_t kApiVersion = 23;
+// The first release in which a plugin provider can have kernels. We use nothing newer, whatever the headers offer.
+inline constexpr uint32_t kApiVersion = 24;
+static_assert(ORT_API_VERSION >= kApiVersion, "the plugin provider needs the headers of ONNX Runtime 1.24 or later");
+
+template <class T>
+using Owned = std::unique_ptr<T, void (*)(T*)>;
 
 class Host {
  public:

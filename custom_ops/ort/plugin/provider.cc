@@ -4,16 +4,21 @@
 #include <vector>
 
 #include "core/operator.h"
-#include "ort/plugin/memory.h"
+#include "ort/plugin/allocator.h"
 
 namespace oa::plugin {
 
-Provider::Provider(const Host& host, int device) : OrtEp{}, host_(host), device_(device) {
+Provider::Provider(const Host& host, int device)
+    : OrtEp{}, host_(host), device_(device), copy_kernels_(ListCopyKernels(host)) {
   ort_version_supported = kApiVersion;
   GetName = [](const OrtEp*) noexcept -> const char* { return kProviderName; };
   GetCapability = [](OrtEp* base, const OrtGraph* graph, OrtEpGraphSupportInfo* claims) noexcept {
     const auto& self = *static_cast<Provider*>(base);
     return self.host_.Guard([&] { self.ClaimNodes(graph, claims); });
+  };
+  GetKernelRegistry = [](OrtEp* base, const OrtKernelRegistry** registry) noexcept -> OrtStatus* {
+    *registry = static_cast<Provider*>(base)->copy_kernels_.get();
+    return nullptr;
   };
   CreateAllocator = [](OrtEp* base, const OrtMemoryInfo* info, OrtAllocator** allocator) noexcept {
     const Host& host = static_cast<Provider*>(base)->host_;

@@ -6,7 +6,7 @@
 
 #include <mutex>
 
-#include "ort/plugin/host.h"
+#include "ort/plugin/copies.h"
 
 namespace oa::plugin {
 
@@ -20,6 +20,7 @@ class Provider : public OrtEp {
 
   const Host& host_;
   const int device_;
+  const Owned<OrtKernelRegistry> copy_kernels_;
   // Runs take turns, and each ends with the device idle. Concurrent ones would have a stream each, and the allocator
   // could pass a block from one to the other too early.
   std::mutex running_;

@@ -1,6 +1,5 @@
-// Device memory, and copies to and from it.
-// A session has one allocator and one way to copy for each device: those of its first provider there. So ours also
-// serve the provider after us, which is how the two come to share their tensors.
+// Device memory. A session has one allocator for each device: that of its first provider there. So ours also serves the
+// provider after us.
 #pragma once
 
 #include <map>
@@ -33,18 +32,6 @@ class Allocator : public OrtAllocator {
   size_t lent_bytes_ = 0;
   size_t most_lent_bytes_ = 0;
   size_t idle_bytes_ = 0;
-};
-
-class DataTransfer : public OrtDataTransferImpl {
- public:
-  explicit DataTransfer(const Host& host);
-
- private:
-  bool IsOurs(const OrtMemoryDevice* device) const;
-  bool IsHost(const OrtMemoryDevice* device) const;
-  void Copy(const OrtValue* from, OrtValue* to, OrtSyncStream* stream) const;
-
-  const Host& host_;
 };
 
 }  // namespace oa::plugin
