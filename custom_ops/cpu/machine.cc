@@ -29,7 +29,8 @@ bool CpuHasAvx512() {
          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
 
-bool CpuHasBFloat16Dot() { return __builtin_cpu_supports("avx512bf16"); }
+// Intel has the instruction too, but on a Xeon prefill took 149 ms with it and 95 ms in float32.
+bool CpuHasFastBFloat16Dot() { return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
 #endif
 
 }  // namespace oa::cpu

@@ -12,6 +12,6 @@ size_t Level2CacheBytes();
 
 bool CpuHasAvx2();
 bool CpuHasAvx512();
-bool CpuHasBFloat16Dot();
+bool CpuHasFastBFloat16Dot();
 
 }  // namespace oa::cpu

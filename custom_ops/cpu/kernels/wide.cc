@@ -195,7 +195,7 @@ void AttendPanels(const Job& job) {
 
 void AttendWide(const Job& job) {
 #ifdef OA_SIMD_AVX512
-  if (job.p.cache.type == DataType::kBFloat16 && CpuHasBFloat16Dot()) return AttendPanels<PairArithmetic>(job);
+  if (job.p.cache.type == DataType::kBFloat16 && CpuHasFastBFloat16Dot()) return AttendPanels<PairArithmetic>(job);
 #endif
   AttendPanels<FloatArithmetic>(job);
 }

@@ -72,7 +72,7 @@ OA_INLINE Ints LoadNibbles(const void* from) {
 OA_INLINE Vec HalfToFloat(Halves half) { return _mm512_cvtph_ps(__m256i(half)); }
 OA_INLINE Halves FloatToHalf(Vec x) { return Halves(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
-// Each lane of a and b holds two bfloat16 values; both products are added to c. Only if CpuHasBFloat16Dot().
+// Each lane of a and b holds two bfloat16 values; both products are added to c. Only if CpuHasFastBFloat16Dot().
 OA_INLINE Vec MulAddPairs(Vec a, Vec b, Vec c) { return _mm512_dpbf16_ps(c, __m512bh(a), __m512bh(b)); }
 
 }  // namespace oa::cpu::OA_ISA
