@@ -124,9 +124,10 @@ def test_static_shapes(past, new, batch):
     assert not report.in_place
 
 
-def test_padding_that_comes_from_the_tokens():
+@pytest.mark.parametrize("true_hides", [False, True])
+def test_padding_that_comes_from_the_tokens(true_hides):
     def padding(g):
-        return g.Unsqueeze(g.Less(g.ids, 35), [1, 2])
+        return g.Unsqueeze(g.Not(g.Greater(g.ids, 35)) if true_hides else g.Less(g.ids, 35), [1, 2])
 
     model = Decoder(has_cache=False, visible=padding).model()
     _, report = check_on(model, [decoder_feeds(model, 0, 12)[0]])

@@ -79,6 +79,11 @@ def cut_value_first(g, qkv):
     return [g.split_heads(each) for each in (q, k, v)]
 
 
+def cut_by_sequence(g, qkv):
+    parts = g.SplitToSequence(qkv, [32, 16, 16], axis=2)
+    return [g.split_heads(g.SequenceAt(parts, index)) for index in range(3)]
+
+
 def grouped_products(g, q, k, v):
     """No head is repeated: the products broadcast over each group."""
     q, k, v = g.rotate(q), g.append(g.rotate(k), "key"), g.append(v, "value")
@@ -168,6 +173,15 @@ SPELLINGS = {
     ),
     "frequencies_by_layer": ({"rotate": rotate_by_layer}, ""),
     "packed_by_group": (packed(cut_by_group), "packed QKV"),
+    "packed_through_a_sequence": (packed(cut_by_sequence), "packed QKV"),
+    "heads_stacked_from_a_sequence": (
+        {
+            "repeat": lambda g, x: g.Reshape(
+                g.ConcatFromSequence(g.SequenceConstruct(x, x), axis=2, new_axis=1), [0, 4, -1, 8]
+            )
+        },
+        "",
+    ),
     "packed_value_first": (packed(cut_value_first), "packed QKV"),
     # One layer, because dynamic quantisation takes its range from padding tokens too.
     "int8_projections": ({"project": quantised, "layers": 1}, ""),

@@ -13,15 +13,22 @@ from ort_attention.rewrite.fuser import fuse_graph
 from ort_attention.rewrite.graphs import Builder, names_in
 from ort_attention.rewrite.in_place import judge_in_place
 from ort_attention.rewrite.report import DOMAIN, LENGTH_INPUT, Layer, Refusal, Report
+from ort_attention.rewrite.sequences import spell_out_sequences
 from ort_attention.rewrite.static_cache import make_static
+from ort_attention.rewrite.writing import cleanup
 
 __all__ = ["DOMAIN", "LENGTH_INPUT", "Layer", "Report", "rewrite_model"]
 
 
-def _inline_functions(model: ir.Model) -> None:
-    """A layer may be spread over several local functions, and shapes must be followed through all of them."""
+def _simplify(model: ir.Model, opset: int) -> None:
+    """A layer may be spread over local functions or pass through sequences, and so may the shapes that reach it."""
     if model.functions:
         InlinePass()(model)
+    names = names_in(model)
+    for build in [Builder(graph, opset, names) for graph in model.graphs()]:
+        if replacements := spell_out_sequences(build):
+            cleanup.replace(build, replacements)
+            cleanup.remove_dead(model)
 
 
 def rewrite_model(model: ir.Model, *, static_cache: bool = False, exact_padding: bool = False) -> Report:
@@ -30,9 +37,10 @@ def rewrite_model(model: ir.Model, *, static_cache: bool = False, exact_padding:
     What a decoder computes for padding tokens may change. If the model mixes that into real tokens, by other means
     than attention, `exact_padding` keeps it as it was, at the price of a [queries, keys] bias.
     """
-    _inline_functions(model)
+    opset = model.opset_imports.get("", model.opset_imports.get("ai.onnx", 0))
+    _simplify(model, opset)
     report = Report(already_fused=sum(node.domain == DOMAIN for node in model.graph.all_nodes()))
-    opset, names = model.opset_imports.get("", model.opset_imports.get("ai.onnx", 0)), names_in(model)
+    names = names_in(model)
     for graph in list(model.graphs()):
         report.layers += fuse_graph(model, Builder(graph, opset, names), exact_padding=exact_padding)
     report.layers += move_contrib_nodes(model.graph)

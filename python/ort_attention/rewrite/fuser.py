@@ -47,8 +47,8 @@ def _length_mask(survey: Survey, layers: list[Attention]) -> ir.Value | None:
     """The model input that masks the keys of a growing cache, and so is as wide as they are many."""
     for layer in layers:
         if layer.operands.past and layer.operands.present and static(layer.block.keys.length) is None:
-            values = [layer.mask.pattern.key_mask, *(term.value for term in layer.mask.bias)]
-            used = {source for value in values if value is not None for source in survey.facts[value].inputs}
+            parts = [layer.mask.pattern.key_mask, *layer.mask.bias]
+            used = {source for part in parts if part is not None for source in survey.facts[part.value].inputs}
             for source in survey.plan.dims:
                 if source in used and is_mask(source) and survey.dims(source)[-1] == layer.block.keys.length:
                     return source

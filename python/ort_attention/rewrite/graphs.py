@@ -24,7 +24,8 @@ def node_name(node: ir.Node) -> str:
 
 
 def names_in(model: ir.Model) -> set[str]:
-    named: list[ir.Node | ir.Value] = [each for node in model.graph.all_nodes() for each in (node, *node.outputs)]
+    named: list[ir.Node | ir.Value] = list(model.graph.all_nodes())
+    named += [value for node in model.graph.all_nodes() for value in node.outputs]
     named += [value for graph in model.graphs() for value in (*graph.inputs, *graph.initializers.values())]
     return {each.name for each in named if each.name}
 

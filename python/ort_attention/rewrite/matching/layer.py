@@ -55,7 +55,7 @@ def find_attention(
     """`key_mask` changes what a decoder gives for padding tokens. With `exact_padding` the mask stays a bias then."""
     block, operands = _best_reading(context, anchor, taken)
     mask = masks.read(block)
-    if exact_padding and mask.pattern.skips_padding:
+    if exact_padding and (mask.pattern.skips_padding or mask.bias):
         mask = Mask(Pattern(), tuple(block.terms))
     if not all(masks.is_redundant(block, mask.pattern, zeroed) for zeroed in block.zeroed):
         raise Refusal("weights of visible keys are changed after the Softmax", "mask the scores before it instead")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import onnx_ir as ir
 
 from ort_attention.rewrite.graphs import ancestry, data_needs
 from ort_attention.rewrite.matching.block import Block, Term
-from ort_attention.rewrite.probing.plan import BATCH, Sizes, Symbol
+from ort_attention.rewrite.probing.plan import BATCH, Sizes, Symbol, is_mask
 from ort_attention.rewrite.probing.probe import Probe
 from ort_attention.rewrite.probing.sampling import sample
 from ort_attention.rewrite.probing.shapes import Invalid, TooLarge, Unknown
@@ -68,6 +69,19 @@ class Trial:
         return values.reshape((1,) * (4 - values.ndim) + values.shape)
 
 
+@dataclass(frozen=True)
+class KeyMask:
+    """A [batch, keys] tensor of truth values, through which all data reaches a mask."""
+
+    value: ir.Value
+    inverted: bool = False  # true hides a key
+
+    @property
+    def is_padding(self) -> bool:
+        """Whether it is the caller's own attention mask, so that the tokens which it hides are padding."""
+        return self.value.is_graph_input() and is_mask(self.value) and not self.inverted
+
+
 def _padding(kinds: Sequence[str], batch: int, keys: int) -> Array:
     columns, pads = np.arange(keys), keys // 3 + (keys > 1)
     rows = {
@@ -80,15 +94,14 @@ def _padding(kinds: Sequence[str], batch: int, keys: int) -> Array:
 
 
 class MaskProber:
-    """The trials for some terms. `key_mask` is the value through which padding reaches them."""
+    """The trials for some terms."""
 
-    def __init__(self, survey: Survey, block: Block, terms: Sequence[Term], key_mask: ir.Value | None) -> None:
+    def __init__(self, survey: Survey, block: Block, terms: Sequence[Term], key_mask: KeyMask | None) -> None:
         self.survey, self.block, self.terms, self.key_mask = survey, block, terms, key_mask
         self._per_head = any("head" in axis for term in terms for axis in term.axes)
         self._find_symbols()
         self.thresholds, self.has_table = self._read_constants()
         self.far = max(_FAR, 2 * max(self.thresholds, default=0) + 5)
-        self.limit = self._find_limit()
 
     def _find_symbols(self) -> None:
         """Which input dimensions set the number of queries, and that of keys or of past keys."""
@@ -108,7 +121,7 @@ class MaskProber:
         numbers, has_table = set(), False
 
         def follow(node: ir.Node) -> list[ir.Value]:
-            return [] if self.key_mask in node.outputs else data_needs(node)
+            return [] if self.key_mask and self.key_mask.value in node.outputs else data_needs(node)
 
         for value in ancestry([term.value for term in self.terms], follow):
             if (data := self.survey.constant(value, limit=8)) is None:
@@ -145,10 +158,10 @@ class MaskProber:
             raise Invalid(self.block.anchor)
         kept, given = _padding(padding, batch, keys), {}
         if self.key_mask is not None:
-            shape = probe.shape(self.key_mask)
+            shape = probe.shape(value := self.key_mask.value)
             if math.prod(shape) != kept.size:
                 raise Unknown("the padding mask does not follow the lengths")
-            given[self.key_mask] = kept.reshape(shape).astype(self.survey.dtype(self.key_mask).numpy())
+            given[value] = (kept ^ self.key_mask.inverted).reshape(shape).astype(self.survey.dtype(value).numpy())
         rows = self._choose_rows(batch, queries, keys) if rows is None else rows % queries
         return Trial(probe.given(given), batch, self.block.heads, queries, keys, rows, kept)
 
@@ -178,7 +191,8 @@ class MaskProber:
             pass
         return True
 
-    def _find_limit(self) -> int | None:
+    @functools.cached_property
+    def limit(self) -> int | None:
         """The most tokens that the graph takes, if a table ends before `far`."""
         if (keys := static(self.block.keys.length)) is not None:
             return keys

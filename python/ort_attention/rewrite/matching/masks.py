@@ -14,7 +14,7 @@ import onnx_ir as ir
 from ort_attention.rewrite.graphs import FLOATS, ancestry, data_needs, made_by, operands
 from ort_attention.rewrite.matching.block import HIDDEN, Block, Term
 from ort_attention.rewrite.matching.context import Context
-from ort_attention.rewrite.matching.mask_probes import MaskProber, Trial
+from ort_attention.rewrite.matching.mask_probes import KeyMask, MaskProber, Trial
 from ort_attention.rewrite.probing.facts import can_evaluate
 from ort_attention.rewrite.probing.plan import is_mask
 from ort_attention.rewrite.probing.shapes import Invalid, TooLarge, Unknown
@@ -24,20 +24,13 @@ from ort_attention.rewrite.probing.views import Array
 MIN_BLOCK_SIZE = 4
 
 
-def _is_padding(value: ir.Value | None) -> bool:
-    """Whether a key mask is the caller's own, so that the tokens which it hides are padding."""
-    if value is not None and (cast := made_by(value, "Cast")):
-        value = operands(cast)[0]
-    return value is not None and value.is_graph_input() and is_mask(value)
-
-
 @dataclass(frozen=True, eq=False)
 class Pattern:
     """Which keys a query sees, in the operators' terms."""
 
     causal: bool = False
     window: int | None = None
-    key_mask: ir.Value | None = None
+    key_mask: KeyMask | None = None
     blocks: Array | None = None  # [layout, block row, block column]
     block_size: int | None = None
     max_length: int | None = None
@@ -45,7 +38,7 @@ class Pattern:
     @property
     def skips_padding(self) -> bool:
         """Whether a padding token's own result may differ from the original's."""
-        return self.causal and _is_padding(self.key_mask)
+        return self.causal and self.key_mask is not None and self.key_mask.is_padding
 
     def visible(self, trial: Trial) -> Array:
         columns, positions = np.arange(trial.keys), trial.positions
@@ -95,8 +88,9 @@ def _visible(trial: Trial, terms: Sequence[Term]) -> Array:
     return visible
 
 
-def _hidden_inputs(survey: Survey, terms: Sequence[Term], known: ir.Value | None) -> bool:
-    """Whether the terms depend on any data that does not pass through `known`."""
+def _hidden_inputs(survey: Survey, terms: Sequence[Term], key_mask: KeyMask | None) -> bool:
+    """Whether the terms depend on any data that does not pass through `key_mask`."""
+    known = key_mask.value if key_mask else None
 
     def follow(node: ir.Node) -> list[ir.Value]:
         return [] if known in node.outputs or _is_activation(survey, node.outputs[0]) else data_needs(node)
@@ -109,8 +103,7 @@ def _is_activation(survey: Survey, value: ir.Value) -> bool:
     return survey.facts[value].opaque and not can_evaluate(value.producer())
 
 
-def _find_key_mask(survey: Survey, block: Block, terms: Sequence[Term]) -> ir.Value | None:
-    """The [batch, keys] tensor of truth values through which all data reaches the terms."""
+def _find_key_mask(survey: Survey, block: Block, terms: Sequence[Term]) -> KeyMask | None:
     if not _hidden_inputs(survey, terms, None):
         return None
     wanted = [dim for dim in (block.keys.batch, block.keys.length) if dim != ONE]
@@ -123,8 +116,11 @@ def _find_key_mask(survey: Survey, block: Block, terms: Sequence[Term]) -> ir.Va
         )
         if not is_truth or survey.facts[value].from_shapes or not survey.probes[0].has_shape(value):
             continue
-        if [dim for dim in survey.dims(value) if dim != ONE] == wanted and not _hidden_inputs(survey, terms, value):
-            return value
+        if [dim for dim in survey.dims(value) if dim != ONE] == wanted and not _hidden_inputs(
+            survey, terms, KeyMask(value)
+        ):
+            all_true = MaskProber(survey, block, terms, KeyMask(value)).trial(survey.plan.scenario(1))
+            return KeyMask(value, inverted=not _visible(all_true, terms).any())
     raise Unknown("the mask depends on more than padding")
 
 
@@ -268,7 +264,7 @@ class MaskReader:
             max_length=min((pattern.max_length for pattern in found if pattern.max_length), default=None),
         )
 
-    def hides_padding(self, block: Block, key_mask: ir.Value) -> bool:
+    def hides_padding(self, block: Block, key_mask: KeyMask) -> bool:
         """Whether real tokens see no padding token, whatever else the mask does."""
         terms = [term for term in block.terms if not _hidden_inputs(self.survey, [term], key_mask)]
         key = ("hides", key_mask, *self._key(block, terms))
@@ -293,7 +289,7 @@ class MaskReader:
         return bool(self._known[key])
 
     def _never(
-        self, block: Block, terms: Sequence[Term], key_mask: ir.Value | None, happens: Callable[[Trial], Array]
+        self, block: Block, terms: Sequence[Term], key_mask: KeyMask | None, happens: Callable[[Trial], Array]
     ) -> bool:
         if _hidden_inputs(self.survey, terms, key_mask):
             return False

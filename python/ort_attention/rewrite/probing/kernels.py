@@ -210,10 +210,7 @@ def _trilu(node: ir.Node, x: Array, diagonal: Array | None = None) -> Array:
     return np.where(triangle(node, rows, columns, diagonal), x, np.zeros((), x.dtype))
 
 
-KERNELS: dict[str, Kernel] = {
-    **ELEMENTWISE,
-    **VIEWS,
-    **REDUCTIONS,
+_OTHERS: dict[str, Kernel] = {
     "CastLike": lambda node, x, like: x.astype(like.dtype),
     "Concat": lambda node, *parts: np.concatenate(parts, attribute(node, "axis")),
     "ConstantOfShape": _constant_of_shape,
@@ -230,3 +227,5 @@ KERNELS: dict[str, Kernel] = {
     "Tile": lambda node, x, repeats: np.tile(x, repeats),
     "Trilu": _trilu,
 }
+
+KERNELS = ELEMENTWISE | VIEWS | REDUCTIONS | _OTHERS

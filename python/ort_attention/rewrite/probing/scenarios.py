@@ -130,6 +130,8 @@ def _sizes_at(node: ir.Node, probe: Probe) -> list[int]:
     for value in operands(node):
         try:
             sizes.update(probe.shape(value))
+            if op(node) == "Reshape" and value is node.inputs[1]:  # tracing may have baked a length in
+                sizes.update(probe.data(value).tolist())
         except Unknown:
             continue
     return sorted(sizes, reverse=True)

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from ort_attention.rewrite.graphs import ancestry, data_needs, made_by, operands
 from ort_attention.rewrite.matching.layer import Attention
+from ort_attention.rewrite.matching.mask_probes import KeyMask
 from ort_attention.rewrite.probing.survey import fixed
 from ort_attention.rewrite.probing.views import Array
 from ort_attention.rewrite.report import Layer, Refusal
@@ -133,12 +134,14 @@ class _Writer:
         }
         self.absorbed += [name for name, holds in facts.items() if holds]
 
-    def _key_mask(self, mask: ir.Value) -> ir.Value:
-        integers = (INT32, ir.DataType.INT64)
+    def _key_mask(self, key_mask: KeyMask) -> ir.Value:
+        mask, integers = key_mask.value, (INT32, ir.DataType.INT64)
         if (cast := made_by(mask, "Cast")) and self.survey.dtype(operands(cast)[0]) in integers:
             mask = operands(cast)[0]
         mask, keys = self.tensors.shared(mask), self.block.keys
         flat = self.lengths.reshape(mask, self.survey.dims(mask), [keys.batch, keys.length], mask)
+        if key_mask.inverted:
+            return self.build("Not", self.tensors.cast(flat, self.survey.dtype(mask), ir.DataType.BOOL))
         usable = self.survey.dtype(mask) in (*integers, ir.DataType.BOOL)
         return flat if usable else self.build.cast(flat, ir.DataType.BOOL)
 
