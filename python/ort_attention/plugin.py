@@ -26,7 +26,7 @@ _loading = threading.Lock()
 
 def normalise(providers: Sequence[Any] | None, provider_options: Sequence[Mapping[Any, Any]] | None) -> Providers:
     """From either of the two forms that `onnxruntime.InferenceSession` takes."""
-    pairs = [(entry, {}) if isinstance(entry, str) else entry for entry in providers or ()]
+    pairs: list[Any] = [(entry, {}) if isinstance(entry, str) else entry for entry in providers or ()]
     if provider_options is not None and len(provider_options) == len(pairs):
         pairs = [(name, options) for (name, _), options in zip(pairs, provider_options, strict=True)]
     return {name: {str(key): str(value) for key, value in options.items()} for name, options in pairs}
