@@ -12,7 +12,7 @@ from ort_attention.rewrite import DOMAIN, LENGTH_INPUT, rewrite_model
 from ort_attention.rewrite.probing.probe import Probe
 from tests.rewrite.compare import STEPS, check_decoder, check_on, decoder_feeds, operators, rewritten
 from tests.rewrite.graphs import BOOL, FLOAT, INT64, LOWEST, Decoder, Graph
-from tests.rewrite.test_spellings import alibi, tables_by_slicing
+from tests.rewrite.test_spellings import alibi, rotate_as_complex, rotate_partly, rotate_split, tables_by_slicing
 from tests.rewrite.test_twists import also, from_table
 
 
@@ -65,10 +65,11 @@ def test_a_rotary_only_graph_becomes_one_node():
     assert report.layers[0].absorbed == ("rotary", "Q and K together", "cos and sin")
 
 
-def test_rotations_before_a_layer_that_is_left_become_one_node():
-    fused, report = check_decoder(Decoder(scale=lambda g, s: g.Relu(s)).model())
+@pytest.mark.parametrize("rotate", [Decoder.rotate, rotate_split, rotate_as_complex, rotate_partly])
+def test_rotations_before_a_layer_that_is_left_become_one_node(rotate):
+    fused, report = check_decoder(Decoder(rotate=rotate, scale=lambda g, s: g.Relu(s)).model())
     assert [layer.operator for layer in report.layers] == [None, "RotaryEmbedding"]
-    assert "Neg" not in operators(fused)
+    assert not {"Neg", "Sub"} & set(operators(fused))
 
 
 def cross_attention(query_shape, key_shape, opset=18, order=(0, 2, 1, 3)):

@@ -117,7 +117,7 @@ class _Fuser:
             if not may_rotate(node) or node in seen or node.outputs[0] not in read:
                 continue
             with contextlib.suppress(Refusal), _as_refusal():
-                lone = find_lone_rotation(self.context, node, node_name(node))
+                lone = find_lone_rotation(self.context, node, read)
                 if lone is not None and lone.result.value not in self.replacements:
                     found.append(lone)
                     seen |= lone.rotation.nodes

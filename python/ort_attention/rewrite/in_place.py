@@ -23,17 +23,17 @@ def _obstacle(graph: ir.Graph, nodes: list[ir.Node], pasts: set[ir.Value]) -> st
     if any(node.graph is not graph for node in nodes):
         return "its cache is updated inside a branch or a loop"
     pairs = [pair for node in nodes for pair in _caches(node)]
-    if others := pasts - {past for past, _ in pairs}:
-        return f"the graph itself still appends to '{min(str(value.name) for value in others)}'"
     for past, present in pairs:
         if not past.is_graph_input() or not present.is_graph_output():
-            return f"the graph changes '{past.name}' on its way in or out"
+            return f"the graph changes a cache on its way in or out, at '{past.name}'"
         for value in (past, present):
             if users := [node for node in value.consumers() if not is_our_attention(node)]:
                 return f"node '{node_name(users[0])}' takes the whole of '{value.name}' for the tokens so far"
         rows = [None if value.shape is None else value.shape[2] for value in (past, present)]
         if isinstance(rows[0], int) and rows[0] != rows[1]:
             return f"the length of '{past.name}' is fixed"
+    if others := pasts - {past for past, _ in pairs}:
+        return f"the graph itself still appends to '{min(str(value.name) for value in others)}'"
     return None
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from collections.abc import Set as AbstractSet
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import FLOATS, attribute, made_by, op, operands, readers
+from ort_attention.rewrite.graphs import FLOATS, attribute, made_by, node_name, op, operands, readers
 from ort_attention.rewrite.matching.context import Context
 from ort_attention.rewrite.matching.layout import (
     Layout,
@@ -22,11 +23,12 @@ from ort_attention.rewrite.matching.layout import (
     walk_back,
 )
 from ort_attention.rewrite.matching.rotary import Rotation, find_rotation
-from ort_attention.rewrite.probing.survey import ONE, static
-from ort_attention.rewrite.probing.views import RESHAPES, View, same
+from ort_attention.rewrite.probing.survey import ONE, product, static
+from ort_attention.rewrite.probing.views import View, same
 
-# By rank, the orders in which batch, heads and tokens may come before the channels.
-_AXIS_ORDERS = {2: ["s"], 3: ["bs", "sn", "ns"], 4: ["bns", "bsn", "sbn"]}
+# The orders in which batch, heads and tokens may come before the channels, by how many axes they take.
+_AXIS_ORDERS = {1: ["s"], 2: ["bs", "sn", "ns"], 3: ["bns", "bsn", "sbn"]}
+_MAX_WIDTH = 2**17  # of all heads together
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +53,7 @@ def _possible_ends(node: ir.Node) -> list[ir.Value]:
     """The values at which the rotation may be complete, latest first."""
     ends = [node.outputs[0]]
     while len(after := readers(ends[-1])) == 1 and len(ends) < 5 and not ends[-1].is_graph_output():
-        joins_pairs = op(after[0]) in RESHAPES and made_by(ends[-1], "Concat") is not None
-        if after[0].graph is not node.graph or (
-            op(after[0]) not in ("Concat", "Unsqueeze", "Cast") and not joins_pairs
-        ):
+        if after[0].graph is not node.graph or op(after[0]) not in ("Concat", "Unsqueeze", "Cast"):
             break
         ends.append(after[0].outputs[0])
     return ends[::-1]
@@ -62,29 +61,26 @@ def _possible_ends(node: ir.Node) -> list[ir.Value]:
 
 def _readings(context: Context, value: ir.Value) -> Iterator[tuple[View, Tokens, int, int]]:
     """Each way to take a tensor as tokens with heads: its view, the tokens, the heads and their size."""
-    dims = context.survey.dims(value)
-    if not dims or not (width := static(dims[-1])):
-        return
+    dims, frame = context.survey.dims(value), context.frame
     if len(dims) == 3 and (node := made_by(value, "RotaryEmbedding")) and (count := attribute(node, "num_heads", 0)):
-        tokens = Tokens.sampled(context.frame, *dims[:2])
-        yield tokens.token_major(value, count, width // count), tokens, count, width // count
-    for order in _AXIS_ORDERS.get(len(dims), []):
-        named = dict(zip(order, dims, strict=False))
-        if (heads := static(named.get("n", ONE))) and heads * width <= 2**20:
-            tokens = Tokens.sampled(context.frame, named.get("b", ONE), named["s"])
-            at = {"b": tokens.entry, "s": tokens.position, "n": along_heads(heads)}
-            yield (
-                View(context.frame, value, (*(at[axis] for axis in order), along_channels(width))),
-                tokens,
-                heads,
-                width,
-            )
+        tokens, width = Tokens.sampled(frame, *dims[:2]), dims[2][0] // count
+        yield tokens.token_major(value, count, width), tokens, count, width
+    for rank in (len(dims) - 1, len(dims) - 2):  # the channels may still be split into pairs
+        for order in _AXIS_ORDERS.get(rank, []):
+            named = dict(zip(order, dims, strict=False))
+            heads, size = static(named.get("n", ONE)), static(product(*dims[rank:]))
+            if heads and size and heads * size <= _MAX_WIDTH:
+                tokens = Tokens.sampled(frame, named.get("b", ONE), named["s"])
+                at = {"b": tokens.entry, "s": tokens.position, "n": along_heads(heads)}
+                channels = frame.unravel(along_channels(size), dims[rank:])
+                yield View(frame, value, (*(at[axis] for axis in order), *channels)), tokens, heads, size
 
 
-def find_lone_rotation(context: Context, node: ir.Node, name: str) -> LoneRotation | None:
+def find_lone_rotation(context: Context, node: ir.Node, read: AbstractSet[ir.Value]) -> LoneRotation | None:
+    """`read` are the values that the rewritten graph needs."""
     survey = context.survey
     for end in _possible_ends(node):
-        if (dtype := survey.dtype(end)) not in FLOATS:
+        if (dtype := survey.dtype(end)) not in FLOATS or end not in read:
             continue
         for view, tokens, heads, size in _readings(context, end):
             rotation = find_rotation(context, view, tokens, size, dtype)
@@ -96,7 +92,7 @@ def find_lone_rotation(context: Context, node: ir.Node, name: str) -> LoneRotati
                 continue
             views = (view, *([] if source.layout.is_folded else [source.layout.view(tokens)]))
             as_is = sum(tokens.is_head_major(v, heads, size) and survey.dtype(v.value) == dtype for v in views) == 2
-            return LoneRotation(name, rotation, source.layout, result, heads, size, dtype, as_is)
+            return LoneRotation(node_name(node), rotation, source.layout, result, heads, size, dtype, as_is)
     return None
 
 

@@ -22,7 +22,7 @@ from ort_attention.rewrite.probing.views import Array, Frame, View
 # The caps on probing. A mask that needs more is not classified, and fuses as a bias.
 MAX_THRESHOLD = 2**20  # the largest constant that a length may be compared with
 MAX_THRESHOLDS = 12
-MAX_TABLE = 2**28  # elements of a mask that is read from a table, all of which are checked
+MAX_TABLE = 2**32  # elements of a mask that is read from a table, all of which are checked
 _BUDGET = 2**19  # elements evaluated at a time
 
 _FAR = 20_011  # tokens that every mask is probed at, if the graph allows

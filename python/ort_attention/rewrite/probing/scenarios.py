@@ -77,15 +77,15 @@ class _Search:
         for sizes in _COARSE_SIZES:
             yield from (plan.resized({symbol: sizes}) for symbol in movable)
             yield plan.resized(dict.fromkeys(movable, sizes))
-        for size in _sizes_at(error.node, probe):
-            fixed = [symbol for symbol in movable if size > 1 and size not in plan.sizes[symbol]]
-            yield from (plan.tied(symbol, size) for symbol in fixed)
+        demands = list(itertools.product(movable, [size for size in _sizes_at(error.node, probe) if size > 1]))
+        yield from (plan.resized({symbol: (2 * size, 3 * size, 256 * size)}) for symbol, size in demands)
+        yield from (plan.tied(symbol, size) for symbol, size in demands)
         if op(error.node) in ELEMENTWISE and len(error.node.inputs) == 2:
             table, other = sorted((self.facts[value] for value in operands(error.node)), key=lambda fact: fact.opaque)
             if table.from_shapes and not table.sized and other.opaque:  # such as an image's position embedding
                 yield replace(plan, pinned=plan.pinned | {error.node})
         if BATCH in symbols:
-            yield plan.tied(BATCH, 1)
+            yield from (plan.tied(BATCH, size) for size in (1, *_sizes_at(error.node, probe)) if size > 0)
 
     def repaired(self, plan: Plan) -> Plan:
         reached = self.progress(plan)
