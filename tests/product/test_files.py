@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -130,9 +131,10 @@ def test_a_folder_takes_its_configuration_along(command, tmp_path, expected):
     for _ in range(2):  # the second time, the output lies inside the input
         assert command("fuse", tmp_path, "-o", tmp_path / "out", "--no-verify").status == 0
     files = snapshot(tmp_path / "out")
+    assert files.pop("onnx/libort_attention.so") == Path(ort_attention.get_library_path()).read_bytes()
     assert set(files) == {"tokenizer.json", "onnx/genai_config.json", "onnx/model.onnx", "onnx/model.onnx.1.data"}
     options = json.loads(files["onnx/genai_config.json"])["model"]["decoder"]["session_options"]
-    assert options == {"custom_ops_library": ort_attention.get_library_path()}
+    assert options == {"custom_ops_library": "libort_attention.so"}
     assert_fused_and_equal(tmp_path / "out" / "onnx" / "model.onnx", expected)
 
 

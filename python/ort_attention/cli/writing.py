@@ -35,13 +35,17 @@ def write_all(models: Sequence[Rewritten], source: Path, target: Path) -> None:
 
 
 def _add_genai_configs(transaction: Transaction, models: Sequence[Rewritten]) -> set[Path]:
-    folders = {entry.source.parent: entry.target.parent for entry in models}
-    configs = {source / GENAI_CONFIG: target for source, target in folders.items() if (source / GENAI_CONFIG).is_file()}
-    for path, target in configs.items():
-        libraries = {
-            entry.source.name: get_library_path() if our_nodes(entry.model) else None
-            for entry in models
-            if entry.source.parent == path.parent
+    """onnxruntime-genai loads a library only from a few folders, such as the model's. Returns the files replaced."""
+    replaced = set()
+    for source, target in {entry.source.parent: entry.target.parent for entry in models}.items():
+        if not (source / GENAI_CONFIG).is_file():
+            continue
+        library = Path(get_library_path())
+        names = {
+            e.source.name: library.name if our_nodes(e.model) else None for e in models if e.source.parent == source
         }
-        transaction.add_bytes(genai_config(path, libraries), target / GENAI_CONFIG)
-    return {path.resolve() for path in configs}
+        transaction.add_bytes(genai_config(source / GENAI_CONFIG, names), target / GENAI_CONFIG)
+        if any(names.values()):
+            transaction.add_copy(library, target / library.name)
+        replaced |= {(source / name).resolve() for name in (GENAI_CONFIG, library.name)}
+    return replaced
