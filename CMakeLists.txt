@@ -5,7 +5,7 @@ string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(ort_attention VERSION ${version} LANGUAGES CXX)
 
 set(ORT_ATTENTION_CUDA AUTO CACHE STRING "ON: for every supported GPU; OFF; AUTO: for this machine's GPU, if it has one and nvcc")
-option(ORT_ATTENTION_PYTHON "Build the Python module" ${SKBUILD})
+option(ORT_ATTENTION_PYTHON "Build the Python module" OFF)
 option(ORT_ATTENTION_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)

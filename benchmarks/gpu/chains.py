@@ -73,14 +73,14 @@ class Chain:
 
     def start(self, environment: Mapping[str, str], capture: bool) -> None:
         options = onnxruntime.SessionOptions()
-        if any(node.domain == DOMAIN for node in self._nodes):
-            ort_attention.register(options)
         options.log_severity_level = 4
         options.intra_op_num_threads = 1
         options.enable_mem_pattern = False
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         providers = [(PROVIDER, {"enable_cuda_graph": str(int(capture))})]
         with mock.patch.dict(os.environ, environment):
+            if any(node.domain == DOMAIN for node in self._nodes):
+                ort_attention.register(options)
             self._session = onnxruntime.InferenceSession(self._model(), options, providers, enable_fallback=0)
         self._session.disable_fallback()
         if self._session.get_providers()[0] != PROVIDER:

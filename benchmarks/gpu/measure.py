@@ -59,6 +59,12 @@ def _seconds(run: Callable[[], None]) -> float:
     return time.perf_counter() - start
 
 
+def _warm_seconds(run: Callable[[], None]) -> float:
+    """The first replay after another framework's is slower, whoever it belongs to."""
+    run()
+    return _seconds(run)
+
+
 def measure_row(row: Row, dtype_name: str, entrants: Mapping[str, Mapping[str, str]], once: bool) -> dict[str, Any]:
     """`entrants` gives each contender's environment. Returns its microseconds a node, or why it has none."""
     torch.cuda.empty_cache()  # sessions cannot use what torch has cached
@@ -81,7 +87,7 @@ def measure_row(row: Row, dtype_name: str, entrants: Mapping[str, Mapping[str, s
         return results
 
     # Taking turns gives every contender the same clocks and temperature.
-    rounds = [{name: _seconds(contender.run) for name, contender in ready.items()} for _ in range(ROUNDS)]
+    rounds = [{name: _warm_seconds(contender.run) for name, contender in ready.items()} for _ in range(ROUNDS)]
     for name in ready:
         scale = 1e6 / results[name]["nodes"] * (row.plain_scale if name == "plain" else 1)
         times = [times[name] * scale for times in rounds]

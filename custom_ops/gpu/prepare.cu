@@ -44,15 +44,20 @@ OA_DEVICE void PrefetchRow(const Arguments& arguments, int row, RowLanes lanes) 
   }
 }
 
+// In a ragged batch. Where every entry decodes, the first guess spares a search, each step of which waits for memory.
+OA_DEVICE int EntryOfToken(const AttentionProblem& p, int token) {
+  const int32_t* first = p.lengths.first_tokens;
+  const int guess = Min(token, p.batch - 1), begin = first[guess], end = first[guess + 1];
+  return begin <= token && token < end ? guess : FindEntry(p.batch, token, [&](int entry) { return first[entry]; });
+}
+
 template <class T, bool kQuantised>
 OA_DEVICE void AppendRow(const Arguments& arguments, int row, RowLanes lanes) {
   const Job& job = arguments.job;
   const AttentionProblem& p = job.problem;
   const int flat_token = row / arguments.by_kv_heads, head = row % arguments.by_kv_heads;
   const bool exists = flat_token < job.Tokens(p.key_length);
-  const int entry = job.Ragged()
-                        ? FindEntry(p.batch, flat_token, [&](int entry) { return p.lengths.first_tokens[entry]; })
-                        : Min(flat_token / arguments.by_key_length, p.batch - 1);
+  const int entry = job.Ragged() ? EntryOfToken(p, flat_token) : Min(flat_token / arguments.by_key_length, p.batch - 1);
   const Sequence s = ResolveSequence(p, entry);
   const int token = flat_token - (job.Ragged() ? s.first_token : entry * p.key_length);
   const bool active = exists && token >= 0 && token < s.new_keys;

@@ -1,5 +1,5 @@
 // RotaryEmbedding at the speed of a copy. A block owns a few tokens, with all heads of both tensors. It puts their
-// cosines and sines in shared memory once, while its first loads are in flight.
+// cosines and sines in shared memory once.
 // A unit is two vectors of a head: the two halves of some pairs, two neighbouring vectors of interleaved pairs, or
 // two vectors past the rotated channels, which are copied.
 #include "core/rotation.h"
@@ -118,6 +118,8 @@ __global__ void __launch_bounds__(kThreads) RotaryKernel(const OA_GRID_CONSTANT 
   float* sin = cos + arguments.tokens_per_block * pairs;
 
   AwaitPreviousKernel();
+  // First: behind the data, these few dependent reads would take 7% longer in all (H200).
+  FillTables<T>(arguments, entry, first_token, tokens, first_unit * kWidth, pairs, cos, sin);
 
   for (unsigned base = 0; base < count; base += kThreads * kUnitsPerThread) {
     Unit<T, kWidth> units[kUnitsPerThread];
@@ -126,10 +128,7 @@ __global__ void __launch_bounds__(kThreads) RotaryKernel(const OA_GRID_CONSTANT 
       units[j] =
           LoadUnit<T, kWidth>(arguments, entry, first_token, tokens, first_unit, base + j * kThreads + threadIdx.x);
     }
-    if (base == 0) {
-      FillTables<T>(arguments, entry, first_token, tokens, first_unit * kWidth, pairs, cos, sin);
-      __syncthreads();
-    }
+    if (base == 0) __syncthreads();
 #pragma unroll
     for (int j = 0; j < kUnitsPerThread; ++j) StoreUnit(units[j], p.rotation.interleaved, cos, sin);
   }

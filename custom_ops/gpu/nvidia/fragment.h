@@ -60,30 +60,33 @@ OA_DEVICE void AddBias(const Job& job, const QueryTile& tile, int row, int first
 // How products become scores. Unless a bias must be added, the last factor, the scale or the cap, is left out here
 // and joins the multiplication that the exponential needs anyway.
 struct Scoring {
-  OA_DEVICE Scoring(const AttentionProblem& p, float scale) : scale(scale) {
+  OA_DEVICE Scoring(const AttentionProblem& p, float scale) {
+    const bool capped = p.softcap > 0;
     inner = __fdividef(scale, p.softcap);
-    adjusts = p.softcap > 0 || p.bias.data || !(scale > 0);
-    unit = !adjusts ? scale : p.softcap > 0 && !p.bias.data ? p.softcap : 1;
+    factor = capped ? p.softcap : scale;
+    adjusts = p.bias.data || !(factor > 0);
+    unit = adjusts ? 1 : factor;
   }
 
+  template <class T, int kCount>
+  OA_DEVICE void Cap(const AttentionProblem& p, float (&scores)[kCount]) const {
+    if (!(p.softcap > 0)) return;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) scores[i] = Tanh<T>(scores[i] * inner);
+  }
+
+  // After Cap, and only if `adjusts`.
   template <class T, int kTiles>
   OA_DEVICE void Adjust(const Job& job, const QueryTile& tile, int row, int first_key, float* scores) const {
-    const AttentionProblem& p = job.problem;
-    if (p.softcap > 0) {
-#pragma unroll
-      for (int i = 0; i < 4 * kTiles; ++i) scores[i] = Tanh<T>(scores[i] * inner);
-      if (!p.bias.data) return;
-    }
-    const float factor = p.softcap > 0 ? p.softcap : scale;
 #pragma unroll
     for (int i = 0; i < 4 * kTiles; ++i) scores[i] *= factor;
-    if (p.bias.data) AddBias<T, kTiles>(job, tile, row, first_key, scores);
+    if (job.problem.bias.data) AddBias<T, kTiles>(job, tile, row, first_key, scores);
   }
 
-  float scale;
-  float inner;   // what a product is multiplied by inside the cap
-  bool adjusts;  // Adjust must be called
-  float unit;    // what a score in the registers must be multiplied by; positive
+  float inner;  // what a product is multiplied by inside the cap
+  float factor;
+  bool adjusts;
+  float unit;  // what a score in the registers must be multiplied by; positive
 };
 
 // The scores are those of the keys from `offset` on in the span at `first_key`. Replacing a hidden one, rather than
@@ -148,26 +151,25 @@ struct RunningSoftmax {
     sum[1] = sums[2] + sums[3];
   }
 
-  // The short way from products to weights, `put(i, w[2i], w[2i + 1])`, for scores that need no mask and no bias. It
-  // trusts the references instead of finding the maxima, and sees from the sums whether they had to move. If so, it
-  // returns false and has changed nothing. A row that has no reference yet gets infinite weights, and fails too.
-  template <class T, int kTiles, bool kCapped, class Put>
-  OA_DEVICE bool TryUpdate(const Scoring& scoring, const float* products, Put put) {
-    const float unit = scoring.unit * kLog2E, offset[2] = {reference[0] * unit, reference[1] * unit};
+  // The short way, where no mask or bias applies; it calls put(i, weight 2i, weight 2i + 1). It trusts the references
+  // instead of finding the maxima, and sees from the sums whether they had to move. If so, it returns false and has
+  // changed nothing. A row that has no reference yet gets infinite weights, and fails too.
+  template <int kCount, class Put>
+  OA_DEVICE bool TryUpdate(const Scoring& scoring, const float (&scores)[kCount], Put put) {
+    const float unit = scoring.unit * kLog2E;
     float sums[4];
 #pragma unroll
-    for (int i = 0; i < 4 * kTiles; i += 2) {
+    for (int i = 0; i < kCount; i += 2) {
       float weights[2];
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
-        const float score = kCapped ? Tanh<T>(products[i + j] * scoring.inner) : products[i + j];
-        weights[j] = Exp2(fmaf(score, unit, -offset[i / 2 % 2]));
+        weights[j] = Exp2(fmaf(scores[i + j], unit, -reference[i / 2 % 2] * unit));
         sums[i % 4 + j] = i < 4 ? weights[j] : sums[i % 4 + j] + weights[j];
       }
       put(i / 2, weights[0], weights[1]);
     }
     const float upper = sums[0] + sums[1], lower = sums[2] + sums[3];
-    if (__any_sync(~0u, fmaxf(upper, lower) > (2 * kTiles << kSlack))) return false;
+    if (__any_sync(~0u, fmaxf(upper, lower) > (kCount / 2 << kSlack))) return false;
     sum[0] += upper;
     sum[1] += lower;
     return true;

@@ -33,10 +33,8 @@ class Consumer {
     MultiplyKeys(item, scores);
     uint32_t flags = Flags();
     AwaitProducts<0>();
-    ReleaseKeys(item, flags, scores);
+    TakeScores(item, flags, scores);
     Weigh(item, flags, softmax, scores, weights);
-    const AttentionProblem& p = job_.problem;
-    const bool plain = !scoring_.adjusts, only_capped = p.softcap > 0 && !p.bias.data;
     const auto put = [&](int i, float even, float odd) { weights[i] = Pack<T>(even, odd); };
     for (;;) {
       const unsigned previous = tiles_++;
@@ -52,13 +50,12 @@ class Consumer {
       PassTurn();
       flags = Flags();
       AwaitProducts<1>();
-      ReleaseKeys(item, flags, scores);
+      TakeScores(item, flags, scores);
+
       FinishValues(previous, weights, sums);
 
-      if (!(flags & Tile::kMasked) && !(previous_flags & Tile::kLast)) {
-        if (plain && softmax.TryUpdate<T, kScores / 4, false>(scoring_, scores, put)) continue;
-        if (only_capped && softmax.TryUpdate<T, kScores / 4, true>(scoring_, scores, put)) continue;
-      }
+      const bool plain = !(flags & Tile::kMasked) && !(previous_flags & Tile::kLast) && !scoring_.adjusts;
+      if (plain && softmax.TryUpdate(scoring_, scores, put)) continue;
       if (previous_flags & Tile::kLast) {
         Write(item - 1, previous_flags, softmax, sums);
         __syncwarp();  // or the assembler takes the loop for divergent, and feeds each product through vector registers
@@ -110,13 +107,15 @@ class Consumer {
     CommitProducts();
   }
 
-  OA_DEVICE void ReleaseKeys(unsigned item, uint32_t flags, float (&scores)[kScores]) const {
+  // Once Q K^T is done.
+  OA_DEVICE void TakeScores(unsigned item, uint32_t flags, float (&scores)[kScores]) const {
     Pin(scores);
     shared_.keys.Release(tiles_);
     if (flags & Tile::kLast) shared_.queries.Release(item);
+    scoring_.Cap<T>(job_.problem, scores);
   }
 
-  // The long way from products to weights.
+  // The long way from scores to weights.
   OA_DEVICE void Weigh(unsigned item, uint32_t flags, RunningSoftmax& softmax, float (&scores)[kScores],
                        uint32_t (&weights)[kScores / 2]) const {
     const QueryTile& tile = Item(item);
