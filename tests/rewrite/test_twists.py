@@ -43,6 +43,7 @@ MASKS = {
     "padding_reversed": {"padding": lambda g: g.Slice(Decoder.padding(g), [-1], [-(2**62)], [3], [-1])},
     "padding_of_first_entry": {"padding": lambda g: g.Slice(Decoder.padding(g), [0], [1], [0])},
     "padding_or_causal": {"visible": lambda g: g.Or(g.causal(), g.padding())},
+    "open_in_large_batches": {"rule": lambda g: g.Or(g.causal(), g.Greater(g.size(g.ids, 0), 3))},
     "soft_fill": {"masked": lambda g, s: g.Add(s, g.Where(g.visible(), 0.0, -5.0))},
     "depends_on_tokens": also(lambda g: g.Or(g.Unsqueeze(g.Less(g.ids, 45), [1, 3]), g.Equal(g.lag(), 0))),
 }
@@ -132,6 +133,10 @@ TWISTS = {
     "scale_by_head": ({"scale": lambda g, s: g.Mul(s, np.arange(1.0, 5).reshape(4, 1, 1))}, None),
     "scale_by_length": ({"scale": lambda g, s: g.Div(s, g.Cast(g.total, to=FLOAT))}, None),
     "scale_changes_late": ({"scale": lambda g, s: g.Mul(s, g.Where(g.Greater(g.total, 400), 0.1, 0.3))}, None),
+    "scale_changes_in_decode": (
+        {"scale": lambda g, s: g.Mul(s, g.Where(g.Equal(g.size(g.ids, 1), 1), 0.1, 0.3))},
+        None,
+    ),
     "weights_squared": ({"softmax": lambda g, s: g.Pow(g.Softmax(s), 2.0)}, None),
     "weights_halved": ({"softmax": lambda g, s: g.Mul(g.Softmax(s), 0.5)}, None),
     "weights_reversed": ({"softmax": lambda g, s: g.Slice(g.Softmax(s), [-1], [-(2**62)], [3], [-1])}, None),
@@ -159,6 +164,7 @@ TWISTS = {
         "",
     ),
     "cache_prepended": ({"join": lambda g, past, new: g.Concat(new, past, axis=2)}, ""),
+    "pasts_swapped": ({"join": lambda g, past, new: g.Concat(g.pasts[1 - g.pasts.index(past)], new, axis=2)}, ""),
     "cache_decays": ({"join": lambda g, past, new: g.Concat(g.Mul(past, 0.9), new, axis=2)}, ""),
     "key_scaled_before_the_cache": ({"prepare_key": lambda g, k: g.Mul(g.rotate(k), 0.5)}, ""),
     "values_scaled": ({"repeat_values": lambda g, x: g.Mul(g.repeat(x), 2.0)}, "cache"),
@@ -260,7 +266,9 @@ def test_a_later_bias_that_hides_padding_leaves_earlier_layers_fast():
     assert ["padding" in layer.absorbed for layer in report.layers] == [True, False]
 
 
-@pytest.mark.parametrize("name", ["cache_decays", "cache_read_twice", "cache_prepended", "heads_tiled"])
+@pytest.mark.parametrize(
+    "name", ["cache_decays", "cache_read_twice", "cache_prepended", "heads_tiled", "pasts_swapped"]
+)
 def test_a_cache_that_the_graph_still_touches_is_not_safe_in_place(name):
     _, report = check_decoder(Decoder(**TWISTS[name][0]).model(), steps=STEPS[:1], padded=False)
     assert not report.in_place

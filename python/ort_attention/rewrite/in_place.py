@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import onnx_ir as ir
 
 from ort_attention.rewrite.graphs import ancestry, node_name, optional_output
@@ -19,13 +21,21 @@ def _caches(node: ir.Node) -> list[tuple[ir.Value, ir.Value]]:
     return [(past, present) for past, present in pairs if past is not None and present is not None]
 
 
+def _role(value: ir.Value) -> list[str]:
+    """What a cache's name says about its layer and its kind, which is how callers pair pasts with presents."""
+    return sorted(re.findall(r"\d+|key|value|encoder|decoder", str(value.name).replace("key_values", "")))
+
+
 def _obstacle(graph: ir.Graph, nodes: list[ir.Node], pasts: set[ir.Value]) -> str | None:
     if any(node.graph is not graph for node in nodes):
         return "its cache is updated inside a branch or a loop"
     pairs = [pair for node in nodes for pair in _caches(node)]
+    roles = [_role(past) for past, _ in pairs]
     for past, present in pairs:
         if not past.is_graph_input() or not present.is_graph_output():
             return f"the graph changes a cache on its way in or out, at '{past.name}'"
+        if _role(past) != _role(present) and _role(present) in roles:
+            return f"'{present.name}' continues '{past.name}', not the past that its name suggests"
         for value in (past, present):
             if users := [node for node in value.consumers() if not is_our_attention(node)]:
                 return f"node '{node_name(users[0])}' takes the whole of '{value.name}' for the tokens so far"

@@ -27,6 +27,7 @@ _BUDGET = 2**19  # elements evaluated at a time
 
 _FAR = 20_011  # tokens that every mask is probed at, if the graph allows
 _SHORT = ((1, 1), (2, 2), (5, 5), (1, 6), (4, 9), (9, 4), (37, 37), (19, 70))  # queries and keys
+_LARGE_BATCH, _MAX_BATCH = 7, 1024
 _MEDIUM = ((521, 521), (3, 1100))
 _PADDINGS: tuple[tuple[str, ...], ...] = (
     ("none",),
@@ -214,6 +215,8 @@ class MaskProber:
         paddings = _PADDINGS if self.key_mask is not None else _PADDINGS[:1]
         short = [plan.scenario(0), plan.scenario(1), self.sizes(3, 8, batch=1), *(self.sizes(*each) for each in _SHORT)]
         cases = [(sizes, padding) for sizes in short for padding in paddings]
+        batches = [_LARGE_BATCH, *(edge + 2 for edge in self.thresholds if edge < _MAX_BATCH)]
+        cases += [(self.sizes(3, 8, batch), paddings[0]) for batch in batches if self._is_steerable]
         lengths = [*_MEDIUM, (2, longest), (longest // 2, longest), (longest, longest)]
         for edge in self.thresholds:
             lengths += [(1, edge - 1), (1, edge), (1, edge + 1), (edge + 3, edge + 3), (edge + 3, 2 * edge + 5)]

@@ -210,22 +210,25 @@ def _trilu(node: ir.Node, x: Array, diagonal: Array | None = None) -> Array:
     return np.where(triangle(node, rows, columns, diagonal), x, np.zeros((), x.dtype))
 
 
-_OTHERS: dict[str, Kernel] = {
-    "CastLike": lambda node, x, like: x.astype(like.dtype),
+_INDEXING: dict[str, Kernel] = {
+    "Gather": lambda node, x, indices: np.take(x, indices, attribute(node, "axis", 0)),
+    "GatherElements": lambda node, x, indices: x[_element_index(node, indices)],
+    "GatherND": _gather_nd,
+    "NonZero": _plain(lambda x: np.array(np.nonzero(x))),
+    "ScatterElements": lambda node, x, indices, updates: _scatter(node, x, _element_index(node, indices), updates),
+    "ScatterND": lambda node, x, indices, updates: _scatter(node, x, tuple(np.moveaxis(indices, -1, 0)), updates),
+}
+
+_BUILDING: dict[str, Kernel] = {
+    "CastLike": _plain(lambda x, like: x.astype(like.dtype)),
     "Concat": lambda node, *parts: np.concatenate(parts, attribute(node, "axis")),
     "ConstantOfShape": _constant_of_shape,
     "CumSum": _cumulative_sum,
     "EyeLike": lambda node, x: np.eye(x.shape[0], x.shape[1], k=attribute(node, "k", 0)),
-    "Gather": lambda node, x, indices: np.take(x, indices, attribute(node, "axis", 0)),
-    "GatherElements": lambda node, x, indices: x[_element_index(node, indices)],
-    "GatherND": _gather_nd,
-    "NonZero": lambda node, x: np.array(np.nonzero(x)),
     "Pad": _pad,
-    "Range": lambda node, start, end, step: np.arange(start.item(), end.item(), step.item()),
-    "ScatterElements": lambda node, x, indices, updates: _scatter(node, x, _element_index(node, indices), updates),
-    "ScatterND": lambda node, x, indices, updates: _scatter(node, x, tuple(np.moveaxis(indices, -1, 0)), updates),
-    "Tile": lambda node, x, repeats: np.tile(x, repeats),
+    "Range": _plain(lambda start, end, step: np.arange(start.item(), end.item(), step.item())),
+    "Tile": _plain(np.tile),
     "Trilu": _trilu,
 }
 
-KERNELS = ELEMENTWISE | VIEWS | REDUCTIONS | _OTHERS
+KERNELS = ELEMENTWISE | VIEWS | REDUCTIONS | _INDEXING | _BUILDING

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import op, operands
+from ort_attention.rewrite.graphs import needs, op, operands
 from ort_attention.rewrite.probing.facts import Facts
 from ort_attention.rewrite.probing.kernels import KERNELS
 from ort_attention.rewrite.probing.scenarios import Probes, find_plan
@@ -17,6 +17,7 @@ from ort_attention.rewrite.probing.shapes import Unknown, shape_slice
 Dim = tuple[int, ...]  # one dimension's size in each scenario
 SCENARIOS = 3
 ONE: Dim = (1,) * SCENARIOS
+_PICKS = ("Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze")
 _SMALL = 4096  # elements of a constant that is compared by content
 
 
@@ -48,6 +49,7 @@ class Survey:
         self.plan = find_plan(inputs, targets, self.probe_at)
         self.probes = [self.probe_at(self.plan, self.plan.scenario(index)) for index in range(SCENARIOS)]
         self._dims: dict[ir.Value, tuple[Dim, ...]] = {}
+        self._fixed: dict[ir.Value, bool] = {}
         self._keys: dict[ir.Value, int] = {}
         self._meanings: dict[object, int] = {}
 
@@ -71,12 +73,34 @@ class Survey:
             return None
         try:
             dims = self.dims(value)
-            if any(static(dim) is None for dim in dims) or product(*dims)[0] > limit:
+            if any(static(dim) is None for dim in dims) or product(*dims)[0] > limit or not self._is_fixed(value):
                 return None
-            first, *others = (probe.data(value) for probe in self.probes[: None if self.facts[value].sized else 1])
+            return self.probes[0].data(value)
         except Unknown:
             return None
-        return first if all(np.array_equal(first, other) for other in others) else None
+
+    def _is_fixed(self, value: ir.Value) -> bool:
+        """Agreeing in all scenarios proves it only for a size itself: `tokens == 1` agrees in them too."""
+        node = value.producer()
+        if node is None or not self.facts[value].sized:
+            return True
+        if value not in self._fixed:
+            if self._holds_sizes(value):
+                first, *others = (probe.data(value) for probe in self.probes)
+                self._fixed[value] = all(np.array_equal(first, other) for other in others)
+            else:
+                self._fixed[value] = all(map(self._is_fixed, needs(node)[: 1 if op(node) == "CastLike" else None]))
+        return self._fixed[value]
+
+    def _holds_sizes(self, value: ir.Value) -> bool:
+        """Whether a value's elements are only picked from shapes and constants."""
+        node = value.producer()
+        if node is None or not self.facts[value].sized or op(node) in ("Shape", "Size"):
+            return True
+        if op(node) == "Concat":
+            return all(map(self._holds_sizes, operands(node)))
+        source, *settings = operands(node)
+        return op(node) in _PICKS and self._holds_sizes(source) and all(map(self._is_fixed, settings))
 
     def scalar(self, value: ir.Value) -> float | None:
         data = self.constant(value, limit=1)
