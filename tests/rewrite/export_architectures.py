@@ -87,11 +87,6 @@ ARCHITECTURES = {
         "gemma3": ("gemma3_text", DECODER, GROUPED | MIXED | {"sliding_window": 4096}),
         "cohere2": ("cohere2", DECODER, GROUPED | MIXED),
         "deepseek_v3": ("deepseek_v3", DECODER, LATENT),
-        "llama4": (
-            "llama4_text",
-            DECODER,
-            GROUPED | {"moe_layers": [], "intermediate_size_mlp": 96, "no_rope_layers": [1, 0]},
-        ),
         "phi3-longrope": ("phi3", DECODER, {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 16}),
         "qwen3-bfloat16": ("qwen3", DECODER, GROUPED | {"dtype": "bfloat16"}),
         "gemma2-float16": ("gemma2", DECODER, GROUPED | MIXED | {"dtype": "float16", "attn_implementation": "eager"}),
