@@ -31,5 +31,4 @@ OA_API(233, OrtStatus*, KernelInfo_GetOutputName, (const OrtKernelInfo*, size_t,
 OA_API(237, OrtStatus*, HasSessionConfigEntry, (const OrtSessionOptions*, const char*, int*))
 OA_API(274, OrtStatus*, KernelContext_ParallelFor,
        (const OrtKernelContext*, void (*)(void*, size_t), size_t, size_t, void*))
-OA_API(277, OrtStatus*, KernelContext_GetScratchBuffer, (const OrtKernelContext*, const OrtMemoryInfo*, size_t, void**))
 OA_API(278, OrtStatus*, KernelInfoGetAllocator, (const OrtKernelInfo*, OrtMemType, OrtAllocator**))

@@ -3,23 +3,26 @@
 
 #include "cpu/backend.h"
 #include "ort/kernel.h"
+#include "ort/scratch.h"
 
 namespace oa::ort {
 namespace {
 
 class CpuKernel final : public Kernel {
  public:
-  using Kernel::Kernel;
+  CpuKernel(const OrtApi* api, const OrtKernelInfo* info, const OperatorSchema& schema)
+      : Kernel(api, info, schema), allocator_(api_, info) {}
 
  private:
   class CpuCall final : public ContextCall, public ThreadPool {
    public:
     CpuCall(const CpuKernel& kernel, OrtKernelContext* context)
-        : ContextCall(kernel, context), kernels_(kernel.kernels_), allocator_(kernel.allocator_) {}
+        : ContextCall(kernel, context), kernels_(kernel.kernels_), scratch_(kernel.allocator_) {}
 
+    Scratch& scratch() override { return scratch_; }
     bool CanReadValues() const override { return true; }
-    void Attend(const AttentionPlan& plan) override { kernels_.attention(plan, *this, *this); }
-    void Rotate(const RotaryProblem& problem) override { kernels_.rotary(problem, *this, *this); }
+    void Attend(const AttentionPlan& plan) override { kernels_.attention(plan, *this, scratch_); }
+    void Rotate(const RotaryProblem& problem) override { kernels_.rotary(problem, *this, scratch_); }
     void Copy(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
 
     void ParallelFor(size_t count, void (*task)(void*, size_t), void* state) override {
@@ -27,13 +30,8 @@ class CpuKernel final : public Kernel {
     }
 
    private:
-    // Not KernelContext_GetScratchBuffer, which crashes 1.20 on the CPU.
-    OrtStatus* AllocateBuffer(size_t bytes, void** buffer) override {
-      return api_.AllocatorAlloc(allocator_, bytes, buffer);
-    }
-
     const cpu::Kernels& kernels_;
-    OrtAllocator* allocator_;
+    OwnedScratch scratch_;
   };
 
   void Run(OrtKernelContext* context) const override {
@@ -42,6 +40,7 @@ class CpuKernel final : public Kernel {
   }
 
   const cpu::Kernels& kernels_ = cpu::SelectKernels();
+  const Allocator allocator_;
 };
 
 }  // namespace

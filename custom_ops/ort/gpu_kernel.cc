@@ -3,39 +3,42 @@
 #include "gpu/runtime.h"
 #include "ort/kernel.h"
 #include "ort/plugin/name.h"
+#include "ort/scratch.h"
 
 namespace oa::ort {
 namespace {
 
 class GpuKernel : public Kernel {
  public:
-  using Kernel::Kernel;
+  GpuKernel(const OrtApi* api, const OrtKernelInfo* info, const OperatorSchema& schema)
+      : Kernel(api, info, schema), scratch_(StreamScratch::Of(api_, info)) {}
 
  protected:
   class GpuCall final : public ContextCall {
    public:
     GpuCall(const GpuKernel& kernel, OrtKernelContext* context)
-        : ContextCall(kernel, context), options_(kernel.options_) {
-      api_.Check(api_.KernelContext_GetGPUComputeStream(context, &stream_));
-      api_.Check(api_.AllocatorGetInfo(kernel.allocator_, &memory_));
-    }
+        : ContextCall(kernel, context),
+          options_(kernel.options_),
+          stream_(kernel.Stream(context)),
+          scratch_(*kernel.scratch_, stream_) {}
 
+    Scratch& scratch() override { return scratch_; }
     bool CanReadValues() const override { return false; }
-    void Attend(const AttentionPlan& plan) override { gpu::Attend(plan, options_, stream_, *this); }
+    void Attend(const AttentionPlan& plan) override { gpu::Attend(plan, options_, stream_, scratch_); }
     void Rotate(const RotaryProblem& problem) override { gpu::Rotate(problem, stream_); }
     void Copy(void* to, const void* from, size_t bytes) override { gpu::Copy(to, from, bytes, stream_); }
 
    private:
-    // The arena ties this memory to the stream. So it can be freed as soon as the work is queued, like any
-    // intermediate tensor: only later work on the same stream gets it, and a captured graph keeps that order.
-    OrtStatus* AllocateBuffer(size_t bytes, void** buffer) override {
-      return api_.KernelContext_GetScratchBuffer(context_, memory_, bytes, buffer);
-    }
-
     const gpu::Options& options_;
-    void* stream_ = nullptr;
-    const OrtMemoryInfo* memory_ = nullptr;
+    void* const stream_;
+    StreamScratch::Lease scratch_;
   };
+
+  void* Stream(OrtKernelContext* context) const {
+    void* stream = nullptr;
+    api_.Check(api_.KernelContext_GetGPUComputeStream(context, &stream));
+    return stream;
+  }
 
   void Run(OrtKernelContext* context) const override {
     GpuCall call(*this, context);
@@ -43,27 +46,28 @@ class GpuKernel : public Kernel {
   }
 
   const gpu::Options options_ = gpu::ReadOptions();
+  const std::shared_ptr<StreamScratch> scratch_;
 };
 
 // Under our own provider. Its stream is the neighbour's; if that offers none, the work of the two is ordered by
 // waiting.
 class PluginKernel final : public GpuKernel {
  public:
-  using GpuKernel::GpuKernel;
+  PluginKernel(const OrtApi* api, const OrtKernelInfo* info, const OperatorSchema& schema)
+      : GpuKernel(api, info, schema) {
+    api_.Check(api_.MemoryInfoGetId(Allocator(api_, info).Memory(), &device_));
+  }
 
  private:
   void Run(OrtKernelContext* context) const override {
-    const OrtMemoryInfo* memory = nullptr;
-    int device = 0;
-    void* stream = nullptr;
-    api_.Check(api_.AllocatorGetInfo(allocator_, &memory));
-    api_.Check(api_.MemoryInfoGetId(memory, &device));
-    api_.Check(api_.KernelContext_GetGPUComputeStream(context, &stream));
-    gpu::UseDevice(device);
+    void* stream = Stream(context);
+    gpu::UseDevice(device_);
     if (!stream) gpu::AwaitDevice();
     GpuKernel::Run(context);
     if (!stream) gpu::AwaitStream(stream);
   }
+
+  int device_ = 0;
 };
 
 }  // namespace

@@ -25,15 +25,6 @@ Kernel::Kernel(const OrtApi* api, const OrtKernelInfo* info, const OperatorSchem
   const KernelInfoNode node(api_, info);
   operator_ = CreateOperator(schema, node);
   RejectCastCaches(schema, node);
-  api_.Check(api_.KernelInfoGetAllocator(info, OrtMemTypeDefault, &allocator_));
-}
-
-Kernel::~Kernel() { api_.ReleaseAllocator(allocator_); }
-
-Kernel::ContextCall::~ContextCall() {
-  for (void* buffer : buffers_) {
-    if (OrtStatus* status = api_.AllocatorFree(kernel_.allocator_, buffer)) api_.ReleaseStatus(status);
-  }
 }
 
 Tensor Kernel::ContextCall::Input(int slot) {
@@ -72,17 +63,6 @@ void* Kernel::ContextCall::Output(int slot, const Shape& shape) {
   void* data = nullptr;
   api_.Check(api_.GetTensorMutableData(value, &data));
   return data;
-}
-
-void* Kernel::ContextCall::Allocate(size_t bytes) {
-  buffers_.reserve(buffers_.size() + 1);
-  void* buffer = nullptr;
-  OrtStatus* status = AllocateBuffer(Max<size_t>(bytes, 1), &buffer);
-  if (status || !buffer) {
-    Fail("out of memory for ", bytes, " bytes of scratch", status ? ": " + api_.Consume(status) : "");
-  }
-  buffers_.push_back(buffer);
-  return buffer;
 }
 
 }  // namespace oa::ort

@@ -1,7 +1,7 @@
-// What ONNX Runtime holds for a node, and the tensors and scratch memory of one run of it.
+// What ONNX Runtime holds for a node, and the tensors of one run of it.
 #pragma once
 
-#include <vector>
+#include <memory>
 
 #include "core/operator.h"
 #include "ort/api.h"
@@ -12,7 +12,7 @@ class Kernel {
  public:
   Kernel(const OrtApi* api, const OrtKernelInfo* info, const OperatorSchema& schema);
   Kernel(const Kernel&) = delete;
-  virtual ~Kernel();
+  virtual ~Kernel() = default;
 
   // May run on several threads at once.
   OrtStatus* Compute(OrtKernelContext* context) const {
@@ -26,11 +26,10 @@ class Kernel {
   const Api api_;
   const OperatorSchema& schema_;
   std::unique_ptr<Operator> operator_;
-  OrtAllocator* allocator_ = nullptr;  // of the provider's device
 };
 
 // The part of a call that is the same on every provider.
-class Kernel::ContextCall : public Call, public Scratch {
+class Kernel::ContextCall : public Call {
  public:
   ContextCall(const Kernel& kernel, OrtKernelContext* context)
       : kernel_(kernel), api_(kernel.api_), context_(context) {}
@@ -38,20 +37,13 @@ class Kernel::ContextCall : public Call, public Scratch {
 
   Tensor Input(int slot) override;
   void* Output(int slot, const Shape& shape) override;
-  Scratch& scratch() override { return *this; }
-  void* Allocate(size_t bytes) override;
 
  protected:
-  ~ContextCall();
-  // Memory of the kernel's allocator.
-  virtual OrtStatus* AllocateBuffer(size_t bytes, void** buffer) = 0;
+  ~ContextCall() = default;
 
   const Kernel& kernel_;
   const Api& api_;
   OrtKernelContext* context_;
-
- private:
-  std::vector<void*> buffers_;
 };
 
 // An execution provider that our operators are registered for.
