@@ -23,7 +23,6 @@ using WaveMask = uint32_t;
 // Every lane of the wave must take part in these.
 OA_DEVICE float ShuffleXor(float value, int distance) { return __shfl_xor_sync(~0u, value, distance); }
 OA_DEVICE WaveMask Ballot(bool predicate) { return __ballot_sync(~0u, predicate); }
-OA_DEVICE void SyncWave() { __syncwarp(); }
 
 OA_DEVICE char* SharedMemory() {
   extern __shared__ __align__(16) char shared_memory[];

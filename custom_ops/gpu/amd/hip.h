@@ -26,13 +26,6 @@ using WaveMask = std::conditional_t<kWaveSize == 64, uint64_t, uint32_t>;
 OA_DEVICE float ShuffleXor(float value, int distance) { return __shfl_xor(value, distance, kWaveSize); }
 OA_DEVICE WaveMask Ballot(bool predicate) { return static_cast<WaveMask>(__ballot(predicate)); }
 
-// The lanes move in step, so only the compiler must be kept from moving an access across this.
-OA_DEVICE void SyncWave() {
-  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
-  __builtin_amdgcn_wave_barrier();
-  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
-}
-
 OA_DEVICE char* SharedMemory() {
   extern __shared__ __attribute__((aligned(16))) char shared_memory[];
   return shared_memory;

@@ -98,11 +98,8 @@ class Planner {
   }
 
   OA_DEVICE void Publish(uint32_t flags) {
-    __syncwarp();
-    if (lane_ == 0) {
-      Current().flags = flags;
-      shared_.plans.Full(tiles_).Arrive();
-    }
+    if (lane_ == 0) Current().flags = flags;
+    shared_.plans.Full(tiles_).Arrive();
     shared_.plans.AwaitEmpty(++tiles_);
   }
 
@@ -127,6 +124,7 @@ OA_DEVICE void LoadKeys(const Arguments& arguments, Shared<Shape>& shared) {
     if (keys.flags & KeyTile<Shape::kSpans>::kEnd) return;
     const CacheSlot slot = keys.slots[span][run];
     const int head = keys.head;
+    shared.plans.Empty(n).Arrive();
     const auto load = [&](auto& channel, auto& buffers, const CUtensorMap& map, int panels) {
       channel.AwaitEmpty(n);
       __syncwarp();

@@ -73,15 +73,17 @@ struct Channel {
   static constexpr int kSlotBytes = kBytes;
   using Buffers = char[kSlots][kBytes];
 
-  OA_DEVICE void Init(int fillers) {
-    for (int i = 0; i < kSlots; ++i) full[i].Init(fillers), empty[i].Init(kConsumerWarps);
+  OA_DEVICE void Init(int fillers, int releases = kConsumerWarps) {
+    for (int i = 0; i < kSlots; ++i) full[i].Init(fillers), empty[i].Init(releases);
   }
   static OA_DEVICE unsigned Slot(unsigned n) { return n % kSlots; }
   OA_DEVICE Barrier& Full(unsigned n) { return full[Slot(n)]; }
   OA_DEVICE void AwaitEmpty(unsigned n) { empty[Slot(n)].Await(n / kSlots - 1); }
   OA_DEVICE void AwaitFull(unsigned n) { Full(n).Await(n / kSlots); }
+  OA_DEVICE Barrier& Empty(unsigned n) { return empty[Slot(n)]; }
+  // For a whole warp.
   OA_DEVICE void Release(unsigned n) {
-    if (threadIdx.x % 32 == 0) empty[Slot(n)].Arrive();
+    if (threadIdx.x % 32 == 0) Empty(n).Arrive();
   }
 
   Barrier full[kSlots];

@@ -27,8 +27,6 @@ struct alignas(16) uint4 {
 extern dim3 threadIdx, blockIdx;
 
 inline void __syncthreads() { emulator::MeetBlock(); }
-inline void __builtin_amdgcn_wave_barrier() { emulator::MeetWave(nullptr, nullptr); }
-inline void __builtin_amdgcn_fence(int, const char*) {}
 float __shfl_xor(float value, int distance, int width);
 uint64_t __ballot(int predicate);
 
