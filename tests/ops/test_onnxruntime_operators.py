@@ -24,6 +24,11 @@ PEER_TARGETS = [
     if target.kernels in ISAS[:1] + GPU_PATHS[:1]
     and target.precision in ((FP16, BF16) if target.on_gpu else (FP32, FP16))
 ]
+# ONNX Runtime 1.32 accepts these on an H200, and is far from the float64 reference.
+WRONG_ON_A_GPU = {
+    "sparse-phi3_small",  # NaN in the last, partial block of half the heads
+    "quantised-fp8_window_softcap_sinks_draft",
+}
 
 
 def plain(case):
@@ -45,7 +50,8 @@ def is_comparable(case, on_gpu):
     if case.mask or case.value_head_size or case.new_keys or case.positions in ("tables", "shared_tables"):
         return False
     if case.op == SPARSE:
-        return not case.padded and case.pattern in ("strided", "random", "dense")
+        continued = 1 < case.new < case.total  # NaN on a GPU
+        return not case.padded and case.pattern in ("strided", "random", "dense") and not (on_gpu and continued)
     if case.op == PAGED:
         return case.cache == "in_place"
     first_prompt = case.total == case.new
@@ -76,10 +82,12 @@ def test_equal_wherever_it_accepts_the_call(family, target):
     if family == "paged" and not target.on_gpu:
         pytest.skip("ONNX Runtime has no PagedAttention on the CPU")
     compared, differences = 0, []
-    # Some of ONNX Runtime's GPU paths keep scores in the data type, which costs it a few roundings more than us.
-    theirs = target.precision._replace(products=target.precision.products * (4 if target.on_gpu else 1))
+    # Some of ONNX Runtime's GPU paths keep scores and normed keys in the data type: a few roundings more than ours.
+    ours, roundings = target.precision, 4 if target.on_gpu else 1
+    theirs = ours._replace(products=ours.products * roundings, elementwise=ours.elementwise * roundings)
     cases = [(name, plain(case)) for name, case in (CASES | MIXES).items() if name.startswith(family)]
     cases = [(name, case) for name, case in cases if is_comparable(case, target.on_gpu)]
+    cases = [(name, case) for name, case in cases if not (target.on_gpu and name in WRONG_ON_A_GPU)]
     # A device's second type shares its code with the first, so a sample of a large family is enough there.
     for name, case in cases[:: 1 if target in EACH_DEVICE else 1 + len(cases) // 25]:
         call = case.call(target.dtype)
@@ -88,7 +96,7 @@ def test_equal_wherever_it_accepts_the_call(family, target):
             run = Run(target, replace(call, domain="com.microsoft"), expected)
             run.launch()
         except Exception as refusal:
-            assert "Non-zero status" in str(refusal) or "ONNXRuntimeError" in str(refusal), name
+            assert "Non-zero status" in str(refusal) or "ONNXRuntimeError" in str(refusal), f"{name}: {refusal}"
             continue
         # Both lie within the tolerance of one float64 answer. Quantised codes may differ at a near-tie.
         target.check(call, expected, name)
