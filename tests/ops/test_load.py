@@ -86,7 +86,8 @@ def test_extra_device_memory_is_linear(path, target):
     assert fits(80_000, 10 * needed)
 
 
-def assert_flat(target, repeat, count, slack):
+def growth(target, repeat, count):
+    """Bytes of host and of GPU memory."""
     if target.on_gpu and "PYTEST_XDIST_WORKER" in os.environ:
         pytest.skip("other workers change how much GPU memory is free")
 
@@ -99,7 +100,7 @@ def assert_flat(target, repeat, count, slack):
     before = used()
     for step in range(count):
         repeat(step)
-    assert (used() - before).max() <= slack
+    return used() - before
 
 
 @on(EACH_DEVICE)
@@ -112,13 +113,19 @@ def test_100_000_decode_steps_leave_memory_flat(target):
             run.inputs["seqlens_k"].write(np.array([index // 100 % 64], np.int32))
         run.session.run_with_iobinding(run.binding)
 
-    assert_flat(target, step, 100_000, MIB)  # the smallest allocation, leaked at each step, would be 3 MiB
+    assert growth(target, step, 100_000).max() <= MIB  # the smallest allocation, leaked at each step, would be 3 MiB
 
 
 @on(EACH_DEVICE)
 def test_1_000_sessions_leave_memory_flat(target):
     call, expected = prepared(Attention("sessions", past=(63,), rotary=0), target.dtype)
-    assert_flat(target, lambda _: Run(target, call, expected).launch(), 1_000, 8 * MIB)
+
+    def sessions_of(domain):
+        return growth(target, lambda _: Run(target, replace(call, domain=domain), expected).launch(), 1_000)
+
+    # ONNX Runtime's CUDA provider itself keeps about 90 KiB for each session, with its own operator too.
+    unavoidable = sessions_of("com.microsoft") if target.on_gpu else 0
+    assert (sessions_of(call.domain) - unavoidable).max() <= 8 * MIB
 
 
 @on(EACH_DEVICE)

@@ -27,7 +27,12 @@ PEER_TARGETS = [
 # ONNX Runtime 1.32 accepts these on an H200, and is far from the float64 reference.
 WRONG_ON_A_GPU = {
     "sparse-phi3_small",  # NaN in the last, partial block of half the heads
+    # Sinks with several new tokens after a past, or with an 8-bit cache.
+    "gqa-sinks_chunk",
+    "gqa-sinks_draft",
+    "gqa-125",
     "quantised-fp8_window_softcap_sinks_draft",
+    "gqa-29",  # with no new keys, the present's unused rows are not the past's
 }
 
 
