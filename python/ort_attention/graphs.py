@@ -1,44 +1,37 @@
-"""Small edits and queries on graphs, shared by verification, generation and the cache rewrites."""
+"""Reads any graph, and removes what is dead in it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
-from ort_attention.files.tensors import all_nodes
-from ort_attention.library import DOMAIN, native
-
-
-def our_nodes(model: ir.Model) -> list[ir.Node]:
-    return [node for node in all_nodes(model) if node.domain == DOMAIN]
+MICROSOFT = "com.microsoft"
+FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
-def input_names(op_type: str) -> list[str]:
-    return list(native().operators()[op_type]["inputs"])
+def op(node: ir.Node | None) -> str:
+    """A node's operator, with its domain in front unless that is the standard one."""
+    if node is None:
+        return ""
+    return node.op_type if not node.domain else f"{node.domain}.{node.op_type}"
 
 
-def named_inputs(node: ir.Node) -> dict[str, ir.Value]:
-    pairs = zip(input_names(node.op_type), node.inputs, strict=False)
-    return {name: value for name, value in pairs if value is not None}
+def node_name(node: ir.Node) -> str:
+    return node.name or str(node.outputs[0].name)
 
 
-def ordered_inputs(op_type: str, inputs: dict[str, ir.Value]) -> list[ir.Value | None]:
-    names = input_names(op_type)
-    return [inputs.get(name) for name in names[: max(map(names.index, inputs)) + 1]]
+def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    """The nodes of the main graph, of local functions and of their subgraphs."""
+    yield from model.graph.all_nodes()
+    for function in model.functions.values():
+        yield from function.all_nodes()
 
 
-def set_input(node: ir.Node, name: str, value: ir.Value | None) -> None:
-    index = input_names(node.op_type).index(name)
-    node.resize_inputs(max(len(node.inputs), index + 1))
-    node.replace_input_with(index, value)
-
-
-def constant_of(value: ir.Value | None) -> ir.TensorProtocol | None:
-    return None if value is None else ir.convenience.get_const_tensor(value)
+def made_by(value: ir.Value | None, *ops: str) -> ir.Node | None:
+    node = value.producer() if value is not None else None
+    return node if op(node) in ops else None
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
@@ -46,43 +39,101 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return default if found is None or found.is_ref() else found.value
 
 
+def optional_input(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def optional_output(node: ir.Node, index: int) -> ir.Value | None:
+    """An output that something reads."""
+    value = node.outputs[index] if index < len(node.outputs) else None
+    return value if value is not None and (value.uses() or value.is_graph_output()) else None
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [each.value for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH]
+
+
+def needs(node: ir.Node) -> list[ir.Value]:
+    """A node's inputs and the results of its subgraphs."""
+    return operands(node) + [value for graph in subgraphs(node) for value in graph.outputs]
+
+
+def readers(value: ir.Value) -> list[ir.Node]:
+    """The nodes that read more of a value than its shape."""
+    return [node for node in value.consumers() if op(node) not in ("Shape", "Size")]
+
+
+def leaves_graph(value: ir.Value) -> bool:
+    """Whether a value, or a copy of it, is an output."""
+    copies = (node.outputs[0] for node in value.consumers() if op(node) in ("Identity", "Cast"))
+    return value.is_graph_output() or any(map(leaves_graph, copies))
+
+
+def ancestry(roots: Iterable[ir.Value], follow: Callable[[ir.Node], Iterable[ir.Value]] = needs) -> Iterator[ir.Value]:
+    """`roots` and every value that `follow` leads to from them, each once."""
+    stack = list(dict.fromkeys(roots))
+    seen = set(stack)
+    while stack:
+        value = stack.pop()
+        yield value
+        if (node := value.producer()) is not None:
+            for source in follow(node):
+                if source not in seen:
+                    seen.add(source)
+                    stack.append(source)
+
+
+def data_needs(node: ir.Node) -> list[ir.Value]:
+    return [] if op(node) in ("Shape", "Size") else needs(node)
+
+
+def in_order(root: ir.Value, done: Callable[[ir.Value], bool]) -> Iterator[ir.Value]:
+    """The ancestors of `root` that are not `done`, sources first. The caller makes each one done."""
+    stack = [root]
+    while stack:
+        value = stack[-1]
+        if done(value):
+            stack.pop()
+            continue
+        node = value.producer()
+        pending = [source for source in needs(node) if not done(source)] if node is not None else []
+        if pending:
+            stack.extend(pending)
+        else:
+            yield stack.pop()
+
+
+def constant_of(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """The tensor behind an initializer or a Constant node, still unread."""
+    if value is None or ((node := made_by(value, "Constant")) and "sparse_value" in node.attributes):
+        return None
+    return ir.convenience.get_const_tensor(value)
+
+
+def remove_nodes(nodes: Collection[ir.Node]) -> None:
+    for node in nodes:
+        for index in range(len(node.inputs)):
+            node.replace_input_with(index, None)
+    for node in nodes:
+        if node.graph is not None:
+            node.graph.remove(node)
+
+
 def tidy(model: ir.Model) -> None:
-    """Removes what no output needs, and puts the rest in order."""
+    """Removes what no output needs, and puts the rest in order. Weights that are listed as inputs stay."""
+    live = {value.producer() for value in ancestry(model.graph.outputs)}
+    remove_nodes([node for node in model.graph.all_nodes() if node not in live])
+    for graph in model.graphs():
+        for name, value in list(graph.initializers.items()):
+            if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
+                del graph.initializers[name]
     model.graph.sort()
-    passes.RemoveUnusedNodesPass()(model)
 
 
 def drop_unused_inputs(model: ir.Model) -> None:
     for value in [value for value in model.graph.inputs if not value.uses() and not value.is_graph_output()]:
         model.graph.inputs.remove(value)
-
-
-class Editor:
-    """Appends nodes to a graph, under names that start with `prefix`. Call `tidy` afterwards."""
-
-    def __init__(self, graph: ir.Graph, prefix: str) -> None:
-        self._graph = graph
-        self._prefix = prefix
-        self._count = 0
-
-    def _name(self) -> str:
-        self._count += 1
-        return f"{self._prefix}/{self._count}"
-
-    def constant(self, array: np.ndarray) -> ir.Value:
-        tensor = ir.Tensor(array, name=self._name())
-        value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
-        self._graph.register_initializer(value)
-        return value
-
-    def node(
-        self, op_type: str, inputs: Sequence[Any], outputs: int = 1, domain: str = "", **attributes: Any
-    ) -> Sequence[ir.Value]:
-        """Integers and lists of them among the inputs become int64 constants."""
-        values = [self.constant(np.array(x, np.int64)) if isinstance(x, int | list) else x for x in inputs]
-        results = [ir.Value(name=self._name()) for _ in range(outputs)]
-        self._graph.append(ir.node(op_type, values, attributes, domain=domain, outputs=results, name=self._name()))
-        return results
-
-    def op(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        return self.node(op_type, inputs, **attributes)[0]

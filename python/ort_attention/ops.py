@@ -14,7 +14,8 @@ import onnx_ir as ir
 from onnxscript.values import Opset
 
 from ort_attention import runtime
-from ort_attention.library import DOMAIN, OPSET, native
+from ort_attention.library import DOMAIN, OPSET
+from ort_attention.operators import schema
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -98,16 +99,16 @@ def _contiguous(op_type: str, query: Tensor, arguments: dict[str, Any]) -> tuple
 def _call(op_type: str, arguments: dict[str, Any], results: Sequence[_Result]) -> tuple[Tensor, ...]:
     import torch
 
-    schema = native().operators()[op_type]
+    names = schema(op_type)
     given = {name: value for name, value in arguments.items() if value is not None}
-    if unknown := [name for name in given if name not in (*schema["inputs"], *schema["attributes"])]:
+    if unknown := [name for name in given if name not in (*names["inputs"], *names["attributes"])]:
         raise TypeError(f"{op_type} has no input or attribute {unknown[0]!r}")
-    last = max(index for index, name in enumerate(schema["inputs"]) if name in given)
-    inputs = [given.get(name) for name in schema["inputs"][: last + 1]]
+    last = max(index for index, name in enumerate(names["inputs"]) if name in given)
+    inputs = [given.get(name) for name in names["inputs"][: last + 1]]
     attributes = {
         name: float(value) if name in _FLOAT_ATTRIBUTES else int(value) if isinstance(value, bool) else value
         for name, value in given.items()
-        if name in schema["attributes"]
+        if name in names["attributes"]
     }
     shapes, dtypes = zip(*results, strict=True)
     if not (torch.compiler.is_exporting() or torch.onnx.is_in_onnx_export()):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ort_attention.rewrite.report import LENGTH_INPUT
+from ort_attention.operators import LENGTH_INPUT
 
 
 class Role(enum.Enum):

@@ -7,12 +7,13 @@ import pytest
 import ort_attention
 from models.decoder import DecoderConfig, build_contrib_decoder
 from models.rotary import build_rotary
+from ort_attention.builder import Builder
 from ort_attention.cli import terminal
 from ort_attention.generation import Generator
 from ort_attention.generation.sampling import generate, sampler
 from ort_attention.generation.tables import tabulate_rotary
 from ort_attention.generation.text import Text
-from ort_attention.graphs import Editor, tidy
+from ort_attention.graphs import tidy
 from tests.product.samples import decoder, fused_decoder
 
 TOKENS = np.random.default_rng(0).integers(96, size=40)
@@ -39,9 +40,9 @@ def test_tables_are_precomputed_only_if_a_position_alone_decides_them():
     model = fused_decoder()
     stretched = model.clone()
     angles = next(node for node in stretched.graph if node.op_type == "Mul")
-    edit, positions = Editor(stretched.graph, "stretch"), angles.inputs[0]
-    divisor = edit.op("Max", edit.op("ReduceMax", positions), edit.constant(np.array(30, np.float32)))
-    angles.replace_input_with(0, edit.op("Div", positions, divisor))
+    build, positions = Builder.of(stretched), angles.inputs[0]
+    divisor = build("Max", build("ReduceMax", positions), build.constant(np.array(30, np.float32)))
+    angles.replace_input_with(0, build("Div", positions, divisor))
     tidy(stretched)
     for candidate, has_cos in ((model, False), (stretched, True)):
         tabulate_rotary(candidate, capacity=47)

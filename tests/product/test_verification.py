@@ -8,8 +8,9 @@ import pytest
 import ort_attention
 from models.decoder import DecoderConfig, build_contrib_decoder
 from ort_attention import fusing
+from ort_attention.builder import Builder
 from ort_attention.files import load_model, save_model
-from ort_attention.graphs import Editor, input_names
+from ort_attention.operators import set_input
 from ort_attention.verification import checker, verify_models
 from tests.product.samples import CORPUS, attention_nodes, decoder, fused_decoder
 
@@ -19,7 +20,7 @@ def set_attribute(name, value):
 
 
 def forget_padding(node):
-    node.replace_input_with(input_names(node.op_type).index("key_mask"), None)
+    set_input(node, "key_mask", None)
 
 
 TWISTS = {
@@ -86,7 +87,7 @@ def test_a_mismatch_writes_nothing(command, exported, tmp_path, monkeypatch):
 
 def test_a_model_that_reads_padded_positions_keeps_its_mask():
     model = decoder()
-    pooled = Editor(model.graph, "pool").op("ReduceMean", model.graph.outputs[0], [1], keepdims=0)
+    pooled = Builder.of(model)("ReduceMean", model.graph.outputs[0], [1], keepdims=0)
     pooled.dtype = ir.DataType.FLOAT
     model.graph.outputs.append(pooled)
     fused = ort_attention.fuse(model)

@@ -8,7 +8,9 @@ from onnx import helper
 
 from models.decoder import DecoderConfig, build_decoder
 from models.rotary import build_rotary
-from ort_attention.rewrite import DOMAIN, LENGTH_INPUT, rewrite_model
+from ort_attention.library import DOMAIN
+from ort_attention.operators import LENGTH_INPUT
+from ort_attention.rewrite import rewrite_model
 from ort_attention.rewrite.probing.probe import Probe
 from tests.rewrite.compare import STEPS, check_decoder, check_on, decoder_feeds, operators, rewritten
 from tests.rewrite.graphs import BOOL, FLOAT, INT64, LOWEST, Decoder, Graph

@@ -8,13 +8,14 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_attention import runtime
+from ort_attention.builder import Builder
 from ort_attention.caches.owners import cache_owners
 from ort_attention.errors import InputError
 from ort_attention.generation import Generator
 from ort_attention.generation.prepare import check_decoder, find_logits
-from ort_attention.graphs import Editor, attribute, input_names, named_inputs, ordered_inputs, our_nodes, tidy
+from ort_attention.graphs import attribute, tidy
 from ort_attention.installation import onnxruntime
-from ort_attention.library import DOMAIN, native
+from ort_attention.operators import add_operator, named_inputs, our_nodes, schema
 from ort_attention.signature import Axis, Role, Signature
 from ort_attention.stamp import stamp
 from ort_attention.verification import Check, Verification
@@ -40,10 +41,10 @@ def page_cache(fused: ir.Model) -> ir.Model:
     check_decoder(signature)
     if any(node.op_type != "RotaryEmbedding" and node not in owners for node in our_nodes(model)):
         raise InputError("a paged cache needs every attention layer to have a cache of its own")
-    graph, edit = model.graph, Editor(model.graph, "paged")
+    graph, build = model.graph, Builder.of(model)
     requests = {name: ir.val(name, ir.DataType.INT32, shape) for name, shape in _REQUEST_INPUTS.items()}
     graph.inputs.extend(requests.values())
-    replacements = [_replace(node, requests, edit) for node in owners]
+    replacements = [_replace(node, requests, build) for node in owners]
     graph.remove(owners, safe=True)
     for node in graph:
         for value in node.outputs:
@@ -54,7 +55,7 @@ def page_cache(fused: ir.Model) -> ir.Model:
         if entry.role in (Role.TOKENS, Role.POSITIONS):
             entry.value.shape = ir.Shape(entry.shape({Axis.BATCH: 1, Axis.NEW: "tokens"}))  # type: ignore[dict-item]
             continue
-        _fold_batch_size(entry.value, edit)
+        _fold_batch_size(entry.value, build)
         if reader := next((node for node in entry.value.consumers() if node not in replacements), None):
             raise InputError(
                 f"a paged cache needs positions that come from 'position_ids' alone, "
@@ -72,37 +73,36 @@ def page_cache(fused: ir.Model) -> ir.Model:
     return model
 
 
-def _fold_batch_size(value: ir.Value, edit: Editor) -> None:
+def _fold_batch_size(value: ir.Value, build: Builder) -> None:
     """Exporters read the batch size off any input. It is now 1."""
     for node in value.consumers():
         if node.op_type == "Shape" and (attribute(node, "start", 0), attribute(node, "end")) == (0, 1):
-            node.outputs[0].replace_all_uses_with(edit.constant(np.ones(1, np.int64)))
+            node.outputs[0].replace_all_uses_with(build.constant(np.ones(1, np.int64)))
             assert node.graph is not None
             node.graph.remove(node, safe=True)
 
 
-def _replace(node: ir.Node, requests: dict[str, ir.Value], edit: Editor) -> ir.Node:
+def _replace(node: ir.Node, requests: dict[str, ir.Value], build: Builder) -> ir.Node:
     old = named_inputs(node)
-    if unknown := sorted(old.keys() - _REPLACED_INPUTS - set(input_names(_OPERATOR))):
+    if unknown := sorted(old.keys() - _REPLACED_INPUTS - set(schema(_OPERATOR)["inputs"])):
         raise InputError(f"{_OPERATOR} has no '{unknown[0]}', which '{node.name}' needs")
     inputs = {name: value for name, value in old.items() if name not in _REPLACED_INPUTS} | requests
     inputs |= {"key_cache": old["past_key"], "value_cache": old["past_value"]}
     for name in inputs.keys() & {"query", "key", "value"}:
-        inputs[name] = edit.op("Squeeze", inputs[name], [0])
+        inputs[name] = build.squeeze(inputs[name], 0)
     for name in inputs.keys() & {"k_scale", "v_scale"}:
         if attribute(node, f"{name[0]}_quant_type") == "PER_CHANNEL":
-            inputs[name] = edit.op("Reshape", inputs[name], [attribute(node, "kv_num_heads"), 1, -1])
+            inputs[name] = build("Reshape", inputs[name], [attribute(node, "kv_num_heads"), 1, -1])
     for name in inputs.keys() & {"cos_cache", "sin_cache"} if "position_ids" in old else ():
-        inputs[name] = edit.op("Gather", inputs[name], old["position_ids"])
+        inputs[name] = build("Gather", inputs[name], old["position_ids"])
 
-    attended, *caches = edit.node(_OPERATOR, ordered_inputs(_OPERATOR, inputs), 3, DOMAIN, **_attributes(node))
+    replacement = add_operator(build, _OPERATOR, inputs, _attributes(node), 3)
+    attended, *caches = replacement.outputs
     attended.type = node.outputs[0].type
-    node.outputs[0].replace_all_uses_with(edit.op("Unsqueeze", attended, [0]))
+    node.outputs[0].replace_all_uses_with(build.unsqueeze(attended, 0))
     for present, cache in zip(node.outputs[1:3], caches, strict=True):
         cache.name, cache.type = present.name, present.type
         present.replace_all_uses_with(cache, replace_graph_outputs=True)
-    replacement = attended.producer()
-    assert replacement is not None
     return replacement
 
 
@@ -118,7 +118,7 @@ def _attributes(node: ir.Node) -> dict[str, object]:
         "kv_cache_bit_width": (8,),
     }
     values = {name: value for name, value in values.items() if value not in neutral.get(name, ())}
-    unknown = sorted(values.keys() - set(native().operators()[_OPERATOR]["attributes"]))
+    unknown = sorted(values.keys() - set(schema(_OPERATOR)["attributes"]))
     if unknown or len(epsilons) > 1:
         raise InputError(f"{_OPERATOR} has no '{(*unknown, 'k_norm_epsilon')[0]}', which '{node.name}' needs")
     return values | {"qk_norm_epsilon": epsilons.pop()}

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from ort_attention.builder import Builder
 from ort_attention.caches.owners import cache_owners
 from ort_attention.errors import InputError
 from ort_attention.generation import Generator
-from ort_attention.graphs import Editor, attribute, named_inputs, set_input
+from ort_attention.graphs import attribute, tidy
+from ort_attention.operators import named_inputs, set_input
 from ort_attention.verification.checker import Progress
 
 Prompts = Sequence[Sequence[int]]
@@ -45,7 +47,7 @@ def quantise_cache(fused: ir.Model, kind: str, prompts: Prompts, progress: Progr
     if any(attribute(node, "k_quant_type", "NONE") != "NONE" for node in owners):
         raise InputError("the model's cache is quantised already; start from the original")
     peaks = _channel_peaks(fused, prompts, progress)
-    edit = Editor(model.graph, "cache_scale")
+    build = Builder.of(model)
     for node in owners:
         inputs = named_inputs(node)
         for letter, past, present in zip(
@@ -55,12 +57,13 @@ def quantise_cache(fused: ir.Model, kind: str, prompts: Prompts, progress: Progr
             if letter == "k" and attribute(node, "do_rotary"):
                 peak = _over_rotations(peak, inputs["cos_cache"], bool(attribute(node, "rotary_interleaved")))
             scale = np.maximum(peak, max(float(peak.max()) * 1e-3, 1e-6)) * (chosen.headroom / chosen.largest_code)
-            set_input(node, f"{letter}_scale", edit.constant(scale.astype(np.float32)))
+            set_input(node, f"{letter}_scale", build.constant(scale.astype(np.float32)))
             node.attributes.add(ir.AttrString(f"{letter}_quant_type", "PER_CHANNEL"))
             past.type, present.type = ir.TensorType(chosen.dtype), ir.TensorType(chosen.dtype)
         node.attributes.add(ir.AttrInt64("kv_cache_bit_width", 8))
     if chosen.dtype.is_floating_point():
         _allow_float8(model)
+    tidy(model)
     return model
 
 

@@ -16,8 +16,8 @@ from ort_attention.files import as_model
 from ort_attention.generation import Generator
 from ort_attention.generation.sampling import generate, sampler
 from ort_attention.generation.text import Text, find_tokenizer
-from ort_attention.graphs import our_nodes
 from ort_attention.installation import CUDA_PROVIDER, onnxruntime
+from ort_attention.operators import our_nodes
 from ort_attention.runtime import DEVICES
 
 _MOST_TOKENS = 1 << 24

@@ -10,7 +10,7 @@ from ort_attention.cli.writing import Rewritten, write_all
 from ort_attention.files import load_model
 from ort_attention.files.folders import pair_models
 from ort_attention.fusing import verify_rewrite
-from ort_attention.graphs import our_nodes
+from ort_attention.operators import our_nodes
 from ort_attention.unfuse import unfuse_model
 from ort_attention.verification import Verification
 

@@ -12,7 +12,8 @@ from google.protobuf.message import DecodeError
 
 from ort_attention.errors import InputError, first_cause
 from ort_attention.files import wire
-from ort_attention.files.tensors import FileTensor, all_nodes, replace_tensors
+from ort_attention.files.tensors import FileTensor, replace_tensors
+from ort_attention.graphs import all_nodes
 from ort_attention.stamp import check_opset
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -34,7 +35,7 @@ def as_model(source: ModelSource) -> ir.Model:
     if not isinstance(source, ir.Model):
         raise TypeError(f"expected a path, bytes, an onnx.ModelProto or an onnx_ir.Model, not {type(source).__name__}")
     model = source.clone()
-    check_opset(model)
+    _settle_opsets(model, "the model")
     _find_external_data(model, None)
     return model
 
@@ -74,7 +75,7 @@ def load_model(path: str | os.PathLike[str]) -> ir.Model:
     except OSError as error:
         raise InputError(f"'{path}' cannot be read: {error.strerror}") from error
     model = _deserialize(proto, f"'{path}'")
-    check_opset(model, f"'{path}'")
+    _settle_opsets(model, f"'{path}'")
     _find_external_data(model, path)
     for name, place in places.items():
         value = model.graph.initializers[name]
@@ -102,6 +103,14 @@ def _deserialize(proto: onnx.ModelProto, subject: str) -> ir.Model:
             raise InputError(f"{subject} is damaged: nothing in it computes '{value.name}'")
     _sort(model, subject)
     return model
+
+
+def _settle_opsets(model: ir.Model, subject: str) -> None:
+    check_opset(model, subject)
+    # The standard domain has two names. onnx_ir settles on one for nodes, but not for imports.
+    for imports in (model.opset_imports, *(function.opset_imports for function in model.functions.values())):
+        if "ai.onnx" in imports:
+            imports.setdefault("", imports.pop("ai.onnx"))
 
 
 def _sort(model: ir.Model, subject: str) -> None:

@@ -9,6 +9,8 @@ from typing import BinaryIO
 
 import onnx_ir as ir
 
+from ort_attention.graphs import all_nodes
+
 # Smaller tensors are shapes, scales and tables, which shape inference and the fuser must be able to read.
 LARGE_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 20
@@ -52,13 +54,6 @@ def same_content(first: ir.TensorProtocol, second: ir.TensorProtocol, *, start_o
         return False
     pairs = zip(_chunks(first, LARGE_BYTES), _chunks(second, LARGE_BYTES), strict=True)
     return all(bytes(a) == bytes(b) for a, b in itertools.islice(pairs, 1 if start_only else None))
-
-
-def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    """The nodes of the main graph, of local functions and of their subgraphs."""
-    yield from model.graph.all_nodes()
-    for function in model.functions.values():
-        yield from function.all_nodes()
 
 
 def all_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from ort_attention.builder import END, Builder
 from ort_attention.errors import InputError
-from ort_attention.graphs import Editor, constant_of, named_inputs, our_nodes, set_input, tidy
+from ort_attention.graphs import constant_of, operands, tidy
+from ort_attention.operators import named_inputs, our_nodes, set_input
 from ort_attention.signature import Axis, Role, Signature
 
-_END = 2**63 - 1
 _PER_TOKEN = {"Add", "Cast", "Div", "Identity", "Mul", "Tanh"}
 _PROJECTIONS = {"MatMul", "MatMulNBits"}
 
@@ -34,18 +35,18 @@ def expose_logits(model: ir.Model, *, last_only: bool) -> ir.Value:
 
     The logits of a whole prompt can take gigabytes, and a fifth of its time, though only the last token's are needed.
     """
-    logits, edit = find_logits(model), Editor(model.graph, "generation")
+    logits, build = find_logits(model), Builder.of(model)
     shape, result = logits.shape, logits
     if shape is not None and len(shape) != 3:
         raise InputError(f"'{logits.name}' has shape {shape}, not [batch, tokens, vocabulary]")
     model.graph.outputs.remove(logits)
     if last_only and (head := _head(logits)):
-        head[-1].replace_input_with(0, edit.op("Slice", head[-1].inputs[0], [-1], [_END], [1]))
+        head[-1].replace_input_with(0, build("Slice", operands(head[-1])[0], [-1], [END], [1]))
         for node in head:
             node.outputs[0].shape = None
     elif last_only:
-        result = edit.op("Slice", logits, [-1], [_END], [1])
-    result = edit.op("Cast", result, to=ir.DataType.FLOAT)
+        result = build("Slice", logits, [-1], [END], [1])
+    result = build("Cast", result, to=ir.DataType.FLOAT)
     result.dtype = ir.DataType.FLOAT
     model.graph.outputs.insert(0, result)
     tidy(model)

@@ -6,8 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_attention import runtime
+from ort_attention.builder import Builder
 from ort_attention.files.tensors import weight_bytes
-from ort_attention.graphs import Editor, drop_unused_inputs, named_inputs, our_nodes, set_input, tidy
+from ort_attention.graphs import drop_unused_inputs, tidy
+from ort_attention.operators import named_inputs, our_nodes, set_input
 from ort_attention.signature import Axis, Role, Signature
 
 _TABLES = ("cos_cache", "sin_cache")
@@ -25,8 +27,8 @@ def tabulate_rotary(model: ir.Model, capacity: int) -> None:
     names = sorted({inputs[table].name or "" for _, inputs in nodes for table in _TABLES if inputs[table].producer()})
     if not names or (tables := _evaluate(model, names, capacity)) is None:
         return
-    edit = Editor(model.graph, "rotary_table")
-    constants = {name: edit.constant(table) for name, table in tables.items()}
+    build = Builder.of(model)
+    constants = {name: build.constant(table) for name, table in tables.items()}
     for node, inputs in nodes:
         if all(inputs[table].name in constants for table in _TABLES):
             for table in _TABLES:

@@ -8,27 +8,29 @@ from __future__ import annotations
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from ort_attention.builder import Builder
+from ort_attention.graphs import tidy
+from ort_attention.library import DOMAIN, OPSET
+from ort_attention.operators import LENGTH_INPUT, our_nodes
 from ort_attention.rewrite.contrib import move_contrib_nodes
 from ort_attention.rewrite.fuser import fuse_graph
-from ort_attention.rewrite.graphs import Builder, names_in
 from ort_attention.rewrite.in_place import judge_in_place
-from ort_attention.rewrite.report import DOMAIN, LENGTH_INPUT, Layer, Refusal, Report
+from ort_attention.rewrite.report import Layer, Refusal, Report
 from ort_attention.rewrite.sequences import spell_out_sequences
 from ort_attention.rewrite.static_cache import make_static
 from ort_attention.rewrite.writing import cleanup
 
-__all__ = ["DOMAIN", "LENGTH_INPUT", "Layer", "Report", "rewrite_model"]
+__all__ = ["Layer", "Report", "rewrite_model"]
 
 
-def _simplify(model: ir.Model, opset: int) -> None:
+def _simplify(model: ir.Model) -> None:
     """A layer may be spread over local functions or pass through sequences, and so may the shapes that reach it."""
     if model.functions:
         InlinePass()(model)
-    names = names_in(model)
-    for build in [Builder(graph, opset, names) for graph in model.graphs()]:
+    for build in list(map(Builder.of(model).within, model.graphs())):
         if replacements := spell_out_sequences(build):
             cleanup.replace(build, replacements)
-            cleanup.remove_dead(model)
+            tidy(model)
 
 
 def rewrite_model(model: ir.Model, *, static_cache: bool = False, exact_padding: bool = False) -> Report:
@@ -37,16 +39,15 @@ def rewrite_model(model: ir.Model, *, static_cache: bool = False, exact_padding:
     What a decoder computes for padding tokens may change. If the model mixes that into real tokens, by other means
     than attention, `exact_padding` keeps it as it was, at the price of a [queries, keys] bias.
     """
-    opset = model.opset_imports.get("", model.opset_imports.get("ai.onnx", 0))
-    _simplify(model, opset)
-    report = Report(already_fused=sum(node.domain == DOMAIN for node in model.graph.all_nodes()))
-    names = names_in(model)
+    _simplify(model)
+    report = Report(already_fused=len(our_nodes(model)))
+    build = Builder.of(model)
     for graph in list(model.graphs()):
-        report.layers += fuse_graph(model, Builder(graph, opset, names), exact_padding=exact_padding)
+        report.layers += fuse_graph(model, build.within(graph), exact_padding=exact_padding)
     report.layers += move_contrib_nodes(model.graph)
     report.changed = bool(report.fused)
     if report.changed:
-        model.opset_imports[DOMAIN] = 1
+        model.opset_imports[DOMAIN] = OPSET
     judge_in_place(model.graph, report)
 
     report.static_cache = any(value.name == LENGTH_INPUT for value in model.graph.inputs)
@@ -54,7 +55,7 @@ def rewrite_model(model: ir.Model, *, static_cache: bool = False, exact_padding:
         try:
             if not report.in_place:
                 raise Refusal(report.in_place_reason or "it has no cache")
-            make_static(model, Builder(model.graph, opset, names))
+            make_static(model, build)
             report.static_cache = report.changed = True
         except Refusal as refusal:
             report.static_cache_reason = refusal.reason

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import MICROSOFT, attribute, node_name, optional_input
+from ort_attention.graphs import MICROSOFT, attribute, node_name, optional_input
+from ort_attention.library import DOMAIN
+from ort_attention.operators import named_inputs, schema
 from ort_attention.rewrite.matching.nodes import check_known
-from ort_attention.rewrite.report import DOMAIN, Layer, Refusal
-from ort_attention.rewrite.writing.slots import named_input, signature
+from ort_attention.rewrite.report import Layer, Refusal
 
 # The inputs and outputs that each has in ONNX Runtime 1.32. The slots after them mean something else to us.
 _NAMESAKES = {
@@ -24,7 +25,7 @@ def _check(node: ir.Node) -> None:
             f"{MICROSOFT}.{node.op_type} has no counterpart in our operators",
             "fuse the model as it was before ONNX Runtime's optimizer ran",
         )
-    check_known(node, *_NAMESAKES[node.op_type], set(signature(node.op_type)["attributes"]))
+    check_known(node, *_NAMESAKES[node.op_type], set(schema(node.op_type)["attributes"]))
     if attribute(node, "kv_cache_layout", "SEPARATE") != "SEPARATE":
         raise Refusal("our PagedAttention has no latent cache layout")
     if "float4e2m1" in (attribute(node, "k_cache_dtype"), attribute(node, "v_cache_dtype")):
@@ -36,18 +37,19 @@ def _move(node: ir.Node) -> Layer:
     node.version = None
     if node.op_type == "RotaryEmbedding":
         return Layer(node_name(node), "rotary", node.op_type, ("rotary",))
+    inputs = named_inputs(node)
     window = max(attribute(node, "local_window_size", 0), 0) or None
     facts = {
         "packed QKV": optional_input(node, 1) is None,
-        "Q/K norm": named_input(node, "q_norm_weight") is not None,
+        "Q/K norm": "q_norm_weight" in inputs,
         "rotary": attribute(node, "do_rotary"),
         "head repetition": attribute(node, "num_heads") != attribute(node, "kv_num_heads"),
         "cache": optional_input(node, 3) is not None,
         "softcap": attribute(node, "softcap"),
-        "sinks": named_input(node, "head_sink") is not None,
+        "sinks": "head_sink" in inputs,
         "causal": attribute(node, "causal", attribute(node, "is_causal", 1)),
         f"window {window}": window,
-        "bias": named_input(node, "attention_bias") is not None,
+        "bias": "attention_bias" in inputs,
     }
     absorbed = tuple(name for name, holds in facts.items() if holds)
     return Layer(

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import Builder, node_name, op, operands
+from ort_attention.builder import Builder
+from ort_attention.graphs import node_name, op, operands, remove_nodes, tidy
 from ort_attention.rewrite.matching.context import Context
 from ort_attention.rewrite.matching.layer import Attention, find_attention
 from ort_attention.rewrite.matching.lone_rotary import LoneRotation, find_lone_rotation, may_rotate
@@ -143,9 +144,9 @@ class _Fuser:
                 self.model, [*self.nodes, *build.nodes], tensors.lengths, self.replacements, caches
             )
             cleanup.replace(build, self.replacements)
-            cleanup.remove_dead(self.model)
+            tidy(self.model)
         else:
-            cleanup.remove_nodes(build.nodes)
+            remove_nodes(build.nodes)
         return [self.layers[node] for node in self.nodes if node in self.layers] + [each.layer for each in rotary]
 
 

@@ -6,18 +6,17 @@ import re
 
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import ancestry, node_name, optional_output
+from ort_attention.graphs import ancestry, node_name, optional_output
+from ort_attention.operators import is_our_attention, named_inputs
 from ort_attention.rewrite.probing.plan import find_pasts
 from ort_attention.rewrite.report import Report
-from ort_attention.rewrite.writing.slots import is_our_attention, named_input
 
 _PRESENT_LENGTH = "present_cache_rows"
 
 
 def _caches(node: ir.Node) -> list[tuple[ir.Value, ir.Value]]:
-    pairs = (
-        (named_input(node, name), optional_output(node, index)) for index, name in ((1, "past_key"), (2, "past_value"))
-    )
+    inputs = named_inputs(node)
+    pairs = [(inputs.get(name), optional_output(node, index)) for index, name in ((1, "past_key"), (2, "past_value"))]
     return [(past, present) for past, present in pairs if past is not None and present is not None]
 
 
@@ -56,7 +55,7 @@ def judge_in_place(graph: ir.Graph, report: Report) -> None:
     if not nodes:
         report.in_place_reason = "no fused layer updates its cache" if pasts else None
         return
-    totals = [total for node in nodes if (total := named_input(node, "total_sequence_length")) is not None]
+    totals = [total for node in nodes if (total := named_inputs(node).get("total_sequence_length")) is not None]
     if pasts & set(ancestry(totals)) and all(node.graph is graph for node in nodes):
         report.in_place_reason = "it has no attention mask, so only the cache's shape says how many tokens it holds"
     else:

@@ -4,11 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-DOMAIN = "ai.ort_attention"
-
-# The input that a static cache adds: int32 [1], the cache rows in use after the call (past plus new tokens).
-LENGTH_INPUT = "used_cache_length"
-
 
 @dataclass(frozen=True)
 class Layer:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import Builder, attribute, constant_tensor, made_by, op, operands, optional_input
+from ort_attention.builder import Builder
+from ort_attention.graphs import attribute, constant_of, made_by, op, operands, optional_input
 
 
 def _numbers(value: ir.Value | None) -> list[int] | int | None:
-    tensor = None if value is None else constant_tensor(value)
+    tensor = constant_of(value)
     return None if tensor is None else tensor.numpy().tolist()
 
 

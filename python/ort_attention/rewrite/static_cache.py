@@ -9,16 +9,17 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import Builder, ancestry, node_name, op, operands, readers
+from ort_attention.builder import Builder
+from ort_attention.graphs import ancestry, node_name, op, operands, readers, remove_nodes, tidy
+from ort_attention.operators import LENGTH_INPUT, is_our_attention, named_inputs, schema
 from ort_attention.rewrite.probing.facts import Facts
 from ort_attention.rewrite.probing.kernels import ELEMENTWISE, slices_of
 from ort_attention.rewrite.probing.plan import PAST, is_mask
 from ort_attention.rewrite.probing.shapes import Unknown
 from ort_attention.rewrite.probing.survey import Survey
-from ort_attention.rewrite.report import LENGTH_INPUT, Refusal
+from ort_attention.rewrite.report import Refusal
 from ort_attention.rewrite.writing import cleanup
 from ort_attention.rewrite.writing.lengths import Lengths
-from ort_attention.rewrite.writing.slots import is_our_attention, named_input, slot
 
 _LENGTH_SLOTS = {"seqlens_k": -1, "key_total_sequence_lengths": 0}  # and what each adds to the length
 _PASS_DATA_ON = ("Unsqueeze", "Squeeze", "Reshape", "Expand", "Identity", "Transpose", "Concat", "Gather", "Tile")
@@ -93,7 +94,7 @@ class _Rewirer:
 
     def _rewire_lengths(self, layer: ir.Node) -> None:
         for name, offset in _LENGTH_SLOTS.items():
-            if (value := named_input(layer, name)) is None or not self.survey.facts[value].from_shapes:
+            if (value := named_inputs(layer).get(name)) is None or not self.survey.facts[value].from_shapes:
                 continue
             pairs = zip(self.probes, self.pasts, strict=True)
             if not all((probe.data(value) == past + self.tokens[1] + offset).all() for probe, past in pairs):
@@ -106,9 +107,10 @@ class _Rewirer:
     def _check_mask_readers(self, value: ir.Value) -> None:
         """The mask gets wider, with zeros. Only a sum and our own nodes take no notice."""
         for node in readers(value):
+            is_key_mask = is_our_attention(node) and named_inputs(node).get("key_mask") is value
             if op(node) in ("Cast", "Identity"):
                 self._check_mask_readers(node.outputs[0])
-            elif op(node) != "ReduceSum" and not (is_our_attention(node) and named_input(node, "key_mask") is value):
+            elif op(node) != "ReduceSum" and not is_key_mask:
                 raise Refusal(f"node '{node_name(node)}' computes something as wide as the attention mask")
 
     def run(self, nodes: list[ir.Node]) -> None:
@@ -121,7 +123,7 @@ class _Rewirer:
         for node in nodes:
             if all(facts[value].from_shapes for value in node.outputs) and not node.outputs[0].is_graph_output():
                 continue
-            total = slot(node, "total_sequence_length") if is_our_attention(node) else None
+            total = schema(node.op_type)["inputs"].index("total_sequence_length") if is_our_attention(node) else None
             for index, source in enumerate(node.inputs):
                 if source is not None and index != total and facts[source].from_shapes:
                     self.move_to_device(source)
@@ -141,8 +143,8 @@ def make_static(model: ir.Model, build: Builder) -> None:
         rewirer = _Rewirer(survey, build, layers)
         rewirer.run(nodes)
     except (Refusal, Unknown) as error:
-        cleanup.remove_nodes(build.nodes)
+        remove_nodes(build.nodes)
         raise Refusal(str(error)) from error
     graph.inputs.append(rewirer.length)
     cleanup.replace(build, rewirer.replacements)
-    cleanup.remove_dead(model)
+    tidy(model)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from ort_attention.builder import Builder
 from ort_attention.errors import InputError
-from ort_attention.files.tensors import all_nodes
-from ort_attention.graphs import our_nodes, tidy
+from ort_attention.graphs import tidy
 from ort_attention.library import DOMAIN
+from ort_attention.operators import our_nodes
 from ort_attention.stamp import check_opset, remove_stamp
 from ort_attention.unfuse.attention import expand_contiguous, expand_paged
 from ort_attention.unfuse.caches import FLOAT8_TYPES, cache_type
@@ -39,10 +39,9 @@ def unfuse_model(model: ir.Model) -> None:
         passes.InlinePass()(model)  # attributes may be the caller's
     if nodes := our_nodes(model):
         _raise_opset(model, max(map(_opset_needed, nodes)))
-        taken = {node.name.partition("/")[0] for node in all_nodes(model) if node.name}
-        prefixes = (prefix for index in itertools.count() if (prefix := f"unfused_{index}") not in taken)
+        build = Builder.of(model)
         for node in our_nodes(model):
-            _expand(node, next(prefixes))
+            _expand(node, build)
         tidy(model)
     model.opset_imports.pop(DOMAIN, None)
     remove_stamp(model)
@@ -73,12 +72,12 @@ def _raise_opset(model: ir.Model, version: int) -> None:
         raise InputError(f"the standard form needs opset {version}, and the model cannot be converted from {current}")
 
 
-def _expand(node: ir.Node, prefix: str) -> None:
-    results = _EXPANDERS[node.op_type](Expansion(node, prefix))
+def _expand(node: ir.Node, build: Builder) -> None:
+    assert isinstance(node.graph, ir.Graph)
+    results = _EXPANDERS[node.op_type](Expansion(node, build.within(node.graph)))
     for old, new in zip(node.outputs, results, strict=False):
         if old.name and new is not None:
-            new.value.name, old.name = old.name, f"{prefix}/replaced_{old.index()}"
+            new.value.name, old.name = old.name, build.fresh_name("replaced")
             new.value.type, new.value.shape = old.type, old.shape
             old.replace_all_uses_with(new.value, replace_graph_outputs=True)
-    assert node.graph is not None
     node.graph.remove(node, safe=True)

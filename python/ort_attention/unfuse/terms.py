@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from ort_attention.builder import END, Builder
 from ort_attention.errors import InputError
-from ort_attention.graphs import Editor, attribute
-from ort_attention.library import native
+from ort_attention.graphs import attribute
+from ort_attention.operators import named_inputs
 
 # A Python int is an int64 constant, and a float a float32 one.
 Operand: TypeAlias = "Term | float | list[int] | np.ndarray"
-_END = 2**62
 
 
 def _binary(op_type: str) -> Callable[[Term, Operand], Term]:
@@ -67,7 +67,7 @@ class Term:
     def take(self, indices: Operand, axis: int = 0) -> Term:
         return self.op("Gather", indices, axis=axis)
 
-    def part(self, axis: int, start: Term | int, stop: Term | int = _END, step: int = 1) -> Term:
+    def part(self, axis: int, start: Term | int, stop: Term | int = END, step: int = 1) -> Term:
         return self.op("Slice", self.scope.shape(start), self.scope.shape(stop), [axis], [step])
 
     def join(self, *others: Operand, axis: int) -> Term:
@@ -81,12 +81,9 @@ class Term:
 class Expansion:
     """One of our nodes, and the place where the nodes that replace it go."""
 
-    def __init__(self, node: ir.Node, prefix: str) -> None:
-        assert node.graph is not None
-        self.node, self._editor = node, Editor(node.graph, prefix)
-        self._known: dict[object, ir.Value] = {}  # so that nothing is written twice
-        slots = zip(native().operators()[node.op_type]["inputs"], node.inputs, strict=False)
-        self._inputs = {name: Term(self, value) for name, value in slots if value is not None}
+    def __init__(self, node: ir.Node, build: Builder) -> None:
+        self.node, self._build = node, build
+        self._inputs = {name: Term(self, value) for name, value in named_inputs(node).items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._inputs
@@ -107,16 +104,10 @@ class Expansion:
     def _value(self, operand: Operand) -> ir.Value:
         if isinstance(operand, Term):
             return operand.value
-        array = np.asarray(operand, np.float32 if isinstance(operand, float) else getattr(operand, "dtype", np.int64))
-        if (key := (array.dtype, array.shape, array.tobytes())) not in self._known:
-            self._known[key] = self._editor.constant(array)
-        return self._known[key]
+        return self._build.constant(operand, ir.DataType.FLOAT if isinstance(operand, float) else None)
 
     def op(self, op_type: str, *operands: Operand, **attributes: Any) -> Term:
-        values = tuple(map(self._value, operands))
-        if (key := (op_type, values, repr(attributes))) not in self._known:
-            self._known[key] = self._editor.op(op_type, *values, **attributes)
-        return Term(self, self._known[key])
+        return Term(self, self._build(op_type, *map(self._value, operands), **attributes))
 
     def length(self, value: Term | int) -> Term:
         return value if isinstance(value, Term) else Term(self, self._value([value]))
@@ -142,9 +133,6 @@ class Expansion:
         """From float32 to the node's data type, always through a node of its own so that it can be renamed."""
         like = self.node.inputs[0]
         assert like is not None
-        return Term(
-            self,
-            self._editor.op("Cast", x.value, to=int(like.dtype))
-            if like.dtype
-            else self._editor.op("CastLike", x.value, like),
-        )
+        if like.dtype:
+            return Term(self, self._build.unshared("Cast", x.value, to=int(like.dtype)))
+        return Term(self, self._build.unshared("CastLike", x.value, like))

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.files.tensors import all_nodes, all_tensors
-from ort_attention.graphs import attribute
+from ort_attention.files.tensors import all_tensors
+from ort_attention.graphs import all_nodes, attribute
 
 Arrays = dict[str, np.ndarray]
 

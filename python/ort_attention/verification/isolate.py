@@ -13,8 +13,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from ort_attention.builder import Builder
 from ort_attention.files.tensors import same_content
-from ort_attention.graphs import Editor, attribute, constant_of, tidy
+from ort_attention.graphs import attribute, constant_of, tidy
 
 _NOISE_ROWS = 61
 _NOISE_TABLES = 4  # of each width, so that Q, K and V differ
@@ -119,27 +120,28 @@ def _fed_by_attention(model: ir.Model, projections: dict[str, _Projection]) -> s
 
 
 def _cut(model: ir.Model, projections: dict[str, _Projection], attended: set[str]) -> None:
-    editors = {graph: Editor(graph, f"isolated{index}") for index, graph in enumerate(model.graphs())}
+    root = Builder.of(model)
+    builders = {graph: root.within(graph) for graph in model.graphs()}
     random = np.random.default_rng(0)
     tables: dict[tuple[int, ir.DataType, int], ir.Value] = {}
     noises = []
     for index, (name, projection) in enumerate(projections.items()):
         x, output = projection.input, projection.output
         assert isinstance(output.graph, ir.Graph)
-        edit = editors[output.graph]
-        probe = edit.op("Identity", x) if name in attended else edit.op("Slice", x, [0], [_SAMPLED_CHANNELS], [-1])
+        build = builders[output.graph]
+        probe = build.unshared("Identity", x if name in attended else build("Slice", x, [0], [_SAMPLED_CHANNELS], [-1]))
         probe.dtype = projection.dtype
-        _expose(model, probe, editors).name = f"input of {name}"
+        _expose(model, probe, root).name = f"input of {name}"
         if output.graph is model.graph and output.is_graph_output():
             model.graph.outputs.remove(output)
         if not output.uses() and not output.is_graph_output():
             continue
         if (key := (projection.width, projection.dtype, index % _NOISE_TABLES)) not in tables:
             table = random.standard_normal((_NOISE_ROWS, projection.width), dtype=np.float32)
-            tables[key] = editors[model.graph].constant(table.astype(projection.dtype.numpy()))
-        leading = edit.op("Slice", edit.op("Shape", x), [0], [-1])
-        rows = edit.op("Mod", edit.op("Range", 0, edit.op("ReduceProd", leading, keepdims=0), 1), _NOISE_ROWS)
-        noise = edit.op("Gather", tables[key], edit.op("Reshape", rows, leading))
+            tables[key] = root.constant(table.astype(projection.dtype.numpy()))
+        leading = build("Slice", build("Shape", x), [0], [-1])
+        rows = build("Mod", build("Range", 0, build("ReduceProd", leading, keepdims=0), 1), _NOISE_ROWS)
+        noise = build.unshared("Gather", tables[key], build("Reshape", rows, leading))
         noise.dtype = projection.dtype
         noises.append((output, noise))
     for output, noise in noises:
@@ -150,7 +152,7 @@ def _cut(model: ir.Model, projections: dict[str, _Projection], attended: set[str
     tidy(model)
 
 
-def _expose(model: ir.Model, value: ir.Value, editors: dict[ir.Graph, Editor]) -> ir.Value:
+def _expose(model: ir.Model, value: ir.Value, root: Builder) -> ir.Value:
     """Makes `value` an output of the model. If it lies in a branch, the other branch gives an empty tensor."""
     if value.graph is not model.graph:
         assert value.dtype is not None
@@ -158,7 +160,7 @@ def _expose(model: ir.Model, value: ir.Value, editors: dict[ir.Graph, Editor]) -
         for branch in _branches(choice).values():
             result = value
             if branch is not value.graph:
-                result = editors[branch].op("Identity", editors[branch].constant(np.zeros(0, value.dtype.numpy())))
+                result = root.within(branch).unshared("Identity", np.zeros(0, value.dtype.numpy()))
                 result.dtype = value.dtype
             branch.outputs.append(result)
         choice.resize_outputs(len(choice.outputs) + 1)

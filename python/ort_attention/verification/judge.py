@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from ort_attention.files.tensors import all_nodes, weight_bytes
+from ort_attention.files.tensors import weight_bytes
+from ort_attention.graphs import all_nodes
 from ort_attention.signature import Role, Signature
 from ort_attention.stamp import is_safe_in_place
 from ort_attention.verification.compare import (

@@ -12,7 +12,8 @@ from onnx.reference import ReferenceEvaluator
 from ort_attention import runtime
 from ort_attention.errors import describe_error
 from ort_attention.files.save import serialize
-from ort_attention.files.tensors import all_nodes, replace_tensors
+from ort_attention.files.tensors import replace_tensors
+from ort_attention.graphs import all_nodes
 from ort_attention.installation import onnxruntime
 from ort_attention.signature import Axis, Role, Signature
 from ort_attention.verification.compare import Arrays

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from ort_attention.files.tensors import all_nodes, all_tensors
-from ort_attention.graphs import attribute, constant_of
+from ort_attention.files.tensors import all_tensors
+from ort_attention.graphs import all_nodes, attribute, constant_of
 from ort_attention.signature import Axis, Role, Signature
 from ort_attention.verification.feeds import Padding, Step, convolution_of
 

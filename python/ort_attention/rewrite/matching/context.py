@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ort_attention.rewrite.graphs import Builder
+from ort_attention.builder import Builder
 from ort_attention.rewrite.matching.fingerprints import Fingerprints
 from ort_attention.rewrite.matching.layout import sample_frame
 from ort_attention.rewrite.probing.survey import Survey

@@ -11,7 +11,7 @@ import zlib
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import attribute, op, operands
+from ort_attention.graphs import attribute, op, operands
 from ort_attention.rewrite.probing.kernels import ELEMENTWISE
 from ort_attention.rewrite.probing.shapes import Unknown
 from ort_attention.rewrite.probing.survey import Survey, fixed

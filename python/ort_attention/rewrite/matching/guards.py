@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import op, operands
+from ort_attention.graphs import op, operands
 from ort_attention.rewrite.probing.probe import apply
 from ort_attention.rewrite.probing.survey import Survey
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import node_name, op
+from ort_attention.graphs import node_name, op
 from ort_attention.rewrite.matching.block import Block
 from ort_attention.rewrite.matching.context import Context
 from ort_attention.rewrite.matching.layout import Layout

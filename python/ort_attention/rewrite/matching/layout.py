@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import FLOATS, op, operands
+from ort_attention.graphs import FLOATS, op, operands
 from ort_attention.rewrite.probing.survey import ONE, SCENARIOS, Dim, Survey, fixed, product, quotient, static
 from ort_attention.rewrite.probing.views import Array, Frame, View, compact, pull_one, same
 

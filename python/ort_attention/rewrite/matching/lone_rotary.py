@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import FLOATS, attribute, made_by, node_name, op, operands, readers
+from ort_attention.graphs import FLOATS, attribute, made_by, node_name, op, operands, readers
 from ort_attention.rewrite.matching.context import Context
 from ort_attention.rewrite.matching.layout import (
     Layout,

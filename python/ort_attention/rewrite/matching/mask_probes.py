@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import ancestry, data_needs
-from ort_attention.rewrite.matching.block import Block, Term
+from ort_attention.graphs import ancestry, data_needs
+from ort_attention.rewrite.matching.block import HIDDEN, Block, Term
 from ort_attention.rewrite.probing.plan import BATCH, Sizes, Symbol, is_mask
 from ort_attention.rewrite.probing.probe import Probe
 from ort_attention.rewrite.probing.sampling import sample
@@ -131,7 +131,7 @@ class MaskProber:
                 numbers |= {abs(number) for number in data.ravel().tolist() if abs(number) <= 2**30}
             else:  # a float may scale a position as well as bound it; a very low one is a fill
                 sizes = [
-                    abs(number) for number in data.astype(np.float64).ravel().tolist() if number > -9900 and number
+                    abs(number) for number in data.astype(np.float64).ravel().tolist() if number > HIDDEN and number
                 ]
                 numbers |= {round(max(size, 1 / size)) for size in sizes if 1 / MAX_THRESHOLD < size < MAX_THRESHOLD}
         thresholds = sorted(number for number in numbers if number > 4)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import FLOATS, ancestry, data_needs, made_by, operands
+from ort_attention.graphs import FLOATS, ancestry, data_needs, made_by, operands
 from ort_attention.rewrite.matching.block import HIDDEN, Block, Term
 from ort_attention.rewrite.matching.context import Context
 from ort_attention.rewrite.matching.mask_probes import KeyMask, MaskProber, Trial

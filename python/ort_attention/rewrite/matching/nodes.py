@@ -14,7 +14,7 @@ from collections.abc import Set as AbstractSet
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import MICROSOFT, attribute, op, operands, optional_input, optional_output
+from ort_attention.graphs import MICROSOFT, attribute, op, operands, optional_input, optional_output
 from ort_attention.rewrite.matching.block import Block, find_term
 from ort_attention.rewrite.matching.context import Context
 from ort_attention.rewrite.matching.layout import Tokens, along_heads

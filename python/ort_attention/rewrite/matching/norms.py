@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import attribute, op, operands
+from ort_attention.graphs import attribute, op, operands
 from ort_attention.rewrite.matching.layout import along_channels, cast_source
 from ort_attention.rewrite.probing.probe import apply
 from ort_attention.rewrite.probing.survey import Survey, fixed

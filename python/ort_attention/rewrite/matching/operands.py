@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import FLOATS, attribute, leaves_graph, made_by, op, operands, readers
+from ort_attention.graphs import FLOATS, attribute, leaves_graph, made_by, op, operands, readers
 from ort_attention.rewrite.matching.block import Block, Term, find_term
 from ort_attention.rewrite.matching.context import Context
 from ort_attention.rewrite.matching.layout import Layout, Source, Stop, Tokens, fit, sources, walk_back

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import MICROSOFT, attribute, op, operands
+from ort_attention.graphs import MICROSOFT, attribute, op, operands
 from ort_attention.rewrite.probing.survey import ONE, Dim
 from ort_attention.rewrite.probing.views import Array, Frame, View
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import MICROSOFT, attribute, op, operands, optional_input
+from ort_attention.graphs import MICROSOFT, attribute, op, operands, optional_input
 from ort_attention.rewrite.matching.context import Context
 from ort_attention.rewrite.matching.layout import (
     Source,

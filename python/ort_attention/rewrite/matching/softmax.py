@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import ancestry, attribute, made_by, op, operands, optional_input, readers
+from ort_attention.graphs import ancestry, attribute, made_by, op, operands, optional_input, readers
 from ort_attention.rewrite.matching.block import HIDDEN, Block, Term, find_term
 from ort_attention.rewrite.matching.context import Context
 from ort_attention.rewrite.matching.guards import empty_row_test

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import attribute, constant_tensor, in_order, needs, op, operands, subgraphs
+from ort_attention.graphs import attribute, constant_of, in_order, needs, op, operands, subgraphs
 from ort_attention.rewrite.probing.kernels import KERNELS, PREDICATES
 
 Type = ir.DataType
@@ -76,7 +76,7 @@ class Facts:
         return self._known[value]
 
     def _derive(self, value: ir.Value) -> Fact:
-        if (tensor := constant_tensor(value)) is not None and value not in self._settings:
+        if (tensor := constant_of(value)) is not None and value not in self._settings:
             return Fact(tensor.dtype, 0, constant=Constant(tensor))
         node = value.producer()
         if node is None:

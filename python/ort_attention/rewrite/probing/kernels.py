@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import attribute
+from ort_attention.graphs import attribute
 
 Array = np.ndarray
 Kernel = Callable[..., Any]  # (node, *inputs) -> an array, or a list of them

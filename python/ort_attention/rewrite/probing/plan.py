@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import attribute, leaves_graph, op, readers
+from ort_attention.graphs import attribute, leaves_graph, op, readers
 from ort_attention.rewrite.probing.shapes import Shape
 
 Symbol = Hashable  # a dimension's name, or (input, axis) if it has none

@@ -10,7 +10,7 @@ from collections.abc import Set as AbstractSet
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import attribute, in_order, op, operands
+from ort_attention.graphs import attribute, in_order, op, operands
 from ort_attention.rewrite.probing.facts import Facts, can_evaluate
 from ort_attention.rewrite.probing.kernels import KERNELS
 from ort_attention.rewrite.probing.shapes import RULES, Invalid, Shape, TooLarge, Unknown, infer_with_onnx, shape_slice

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from ort_attention.rewrite.graphs import op, operands, optional_input
+from ort_attention.graphs import op, operands, optional_input
 from ort_attention.rewrite.probing.kernels import ELEMENTWISE, REDUCTIONS, axes_of, triangle
 from ort_attention.rewrite.probing.probe import MAX_COMPUTED, apply
 from ort_attention.rewrite.probing.shapes import Invalid, TooLarge

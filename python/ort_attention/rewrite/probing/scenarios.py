@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import ancestry, op, operands
+from ort_attention.graphs import ancestry, op, operands
 from ort_attention.rewrite.probing.facts import Facts
 from ort_attention.rewrite.probing.kernels import ELEMENTWISE
 from ort_attention.rewrite.probing.plan import BATCH, DROPPED, PAST, Plan, Sizes, guess_plan

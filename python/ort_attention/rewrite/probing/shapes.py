@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import MICROSOFT, attribute, op, operands, optional_input
+from ort_attention.graphs import MICROSOFT, attribute, op, operands, optional_input
+from ort_attention.library import DOMAIN
 from ort_attention.rewrite.probing.kernels import ELEMENTWISE, VIEWS
-from ort_attention.rewrite.report import DOMAIN
 
 if TYPE_CHECKING:
     from ort_attention.rewrite.probing.probe import Probe
@@ -245,7 +245,7 @@ def shape_slice(node: ir.Node, shape: Shape) -> Shape:
 def infer_with_onnx(probe: Probe, node: ir.Node) -> list[Shape]:
     """The rule for all other operators. Outputs after the first unknown one are left off."""
     unknown = Unknown(f"the shape of what {op(node)} node '{node.name}' gives is unknown")
-    if node.domain not in ("", "ai.onnx") or not onnx.defs.has(node.op_type):
+    if node.domain or not onnx.defs.has(node.op_type):
         raise unknown
     types, data = {}, {}
     for value in operands(node):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import needs, op, operands
+from ort_attention.graphs import needs, op, operands
 from ort_attention.rewrite.probing.facts import Facts
 from ort_attention.rewrite.probing.kernels import KERNELS
 from ort_attention.rewrite.probing.scenarios import Probes, find_plan

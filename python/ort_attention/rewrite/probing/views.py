@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import attribute, op, operands
+from ort_attention.graphs import attribute, op, operands
 from ort_attention.rewrite.probing.kernels import slices_of
 from ort_attention.rewrite.probing.probe import Probe
 from ort_attention.rewrite.probing.survey import Dim

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import ancestry, data_needs, made_by, operands
+from ort_attention.graphs import ancestry, data_needs, made_by, operands
+from ort_attention.layouts import to_csr
+from ort_attention.operators import add_operator
 from ort_attention.rewrite.matching.layer import Attention
 from ort_attention.rewrite.matching.mask_probes import KeyMask
 from ort_attention.rewrite.probing.survey import fixed
-from ort_attention.rewrite.probing.views import Array
 from ort_attention.rewrite.report import Layer, Refusal
 from ort_attention.rewrite.writing.lengths import Size
-from ort_attention.rewrite.writing.slots import add_operator
 from ort_attention.rewrite.writing.tensors import Tensors
 
 INT32 = ir.DataType.INT32
@@ -25,14 +25,6 @@ INT32 = ir.DataType.INT32
 class Written:
     layer: Layer
     replacements: dict[ir.Value, ir.Value]
-
-
-def _compressed_rows(blocks: Array) -> tuple[Array, Array]:
-    rows = np.pad(np.cumsum(blocks.sum(axis=2), axis=1), ((0, 0), (1, 0)))
-    columns = np.full((len(blocks), rows.max()), -1)
-    for padded, layout in zip(columns, blocks, strict=True):
-        padded[: layout.sum()] = np.nonzero(layout)[1]
-    return rows, columns
 
 
 class _Writer:
@@ -109,8 +101,7 @@ class _Writer:
         length = build.cast(build.vector([total]), INT32)
         self.inputs["total_sequence_length"] = length
         if pattern.blocks is not None:
-            rows, columns = (build.constant(each, INT32) for each in _compressed_rows(np.tril(pattern.blocks)))
-            self.inputs |= {"block_row_indices": rows, "block_col_indices": columns}
+            self.inputs |= {name: build.constant(each) for name, each in to_csr(pattern.blocks)._asdict().items()}
             self.inputs["key_total_sequence_lengths"] = build("Expand", length, build.vector([batch]))
             self.attributes["sparse_block_size"] = pattern.block_size
         else:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import Builder, ancestry, data_needs, made_by, op, operands, readers
+from ort_attention.builder import Builder
+from ort_attention.graphs import ancestry, data_needs, made_by, op, operands, readers
 from ort_attention.rewrite.probing.shapes import Unknown
 from ort_attention.rewrite.writing.lengths import Lengths
 
@@ -99,30 +100,10 @@ def replace(build: Builder, replacements: Replacements) -> None:
         new = _resolved(replacements, old)
         if old.is_graph_output():
             if new in named or new.is_graph_output() or new.producer() is None or new.graph is not old.graph:
-                new = build.node("Identity", [new], {}, 1, "").outputs[0]
+                new = build.unshared("Identity", new)
             new.name, old.name = old.name, build.fresh_name("replaced")
             new.type, new.shape, new.doc_string = old.type or new.type, old.shape, old.doc_string
             named.add(new)
         elif new.shape is None and old.shape is not None:
             new.type, new.shape = old.type, old.shape
         old.replace_all_uses_with(new, replace_graph_outputs=True)
-
-
-def remove_nodes(nodes: Collection[ir.Node]) -> None:
-    for node in nodes:
-        for index in range(len(node.inputs)):
-            node.replace_input_with(index, None)
-    for node in nodes:
-        if node.graph is not None:
-            node.graph.remove(node)
-
-
-def remove_dead(model: ir.Model) -> None:
-    """Weights that are listed as inputs stay, since a caller may feed them."""
-    live = {value.producer() for value in ancestry(model.graph.outputs)}
-    remove_nodes([node for node in model.graph.all_nodes() if node not in live])
-    for graph in model.graphs():
-        for name, value in list(graph.initializers.items()):
-            if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
-                del graph.initializers[name]
-    model.graph.sort()

@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from ort_attention.rewrite.graphs import Builder, ancestry, attribute, made_by, operands
+from ort_attention.builder import Builder
+from ort_attention.graphs import ancestry, attribute, made_by, operands
 from ort_attention.rewrite.probing.plan import PAST, is_mask
 from ort_attention.rewrite.probing.survey import Dim, Survey, plus, product, quotient, static
 from ort_attention.rewrite.report import Refusal

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
+from ort_attention.operators import add_operator
 from ort_attention.rewrite.matching.context import Context
 from ort_attention.rewrite.matching.lone_rotary import LoneRotation, find_angles
 from ort_attention.rewrite.report import Layer
 from ort_attention.rewrite.writing.attention import Written
-from ort_attention.rewrite.writing.slots import add_operator
 from ort_attention.rewrite.writing.tensors import Tensors
 
 
