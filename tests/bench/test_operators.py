@@ -86,7 +86,7 @@ def test_a_missed_target_is_shown_as_missed(command, monkeypatch):
     def measure(row, threads, *_):
         return operators.Result(row, threads, {name: Timing(ms, 0.1, 5) for name, ms in times.items()}, {})
 
-    monkeypatch.setattr("ort_attention.bench.measure", measure)
+    monkeypatch.setattr("ort_attention.cli.bench.measure", measure)
     out = command("bench", "--groups", "prefill").out
     assert "3.00 (1.50x)" in out
     assert "1.25x ORT met, 70% MISSED" in out

@@ -4,7 +4,8 @@ import pytest
 
 import ort_attention
 from examples.serve_paged import Request, Server
-from ort_attention.caches.paged import page_cache, verify_paged
+from ort_attention.caches.paged import page_cache
+from ort_attention.caches.paged_check import verify_paged
 from ort_attention.caches.quantise import measure_change, quantise_cache
 from ort_attention.files import load_model
 from ort_attention.generation import Generator

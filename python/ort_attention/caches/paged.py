@@ -2,35 +2,26 @@
 
 from __future__ import annotations
 
-import itertools
-
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention import runtime
 from ort_attention.builder import Builder
 from ort_attention.caches.owners import cache_owners
 from ort_attention.errors import InputError
-from ort_attention.generation import Generator
 from ort_attention.generation.prepare import check_decoder, find_logits
 from ort_attention.graphs import attribute, tidy
-from ort_attention.installation import onnxruntime
 from ort_attention.operators import add_operator, named_inputs, our_nodes, schema
 from ort_attention.signature import Axis, Role, Signature
 from ort_attention.stamp import stamp
-from ort_attention.verification import Check, Verification
-from ort_attention.verification.compare import Limit, default_tolerance, largest_difference, precisions
-from ort_attention.verification.feeds import table_rows
 
 _OPERATOR = "PagedAttention"
-_REQUEST_INPUTS: dict[str, list[int | str]] = {
+REQUEST_INPUTS: dict[str, list[int | str]] = {
     "cumulative_sequence_length": ["requests_plus_1"],
     "past_seqlens": ["requests"],
     "block_table": ["requests", "pages_per_request"],
     "attention_metadata": [2],
 }
 _REPLACED_INPUTS = {"past_key", "past_value", "seqlens_k", "total_sequence_length", "key_mask", "position_ids"}
-_PAGE_SIZE = 16
 
 
 def page_cache(fused: ir.Model) -> ir.Model:
@@ -42,7 +33,7 @@ def page_cache(fused: ir.Model) -> ir.Model:
     if any(node.op_type != "RotaryEmbedding" and node not in owners for node in our_nodes(model)):
         raise InputError("a paged cache needs every attention layer to have a cache of its own")
     graph, build = model.graph, Builder.of(model)
-    requests = {name: ir.val(name, ir.DataType.INT32, shape) for name, shape in _REQUEST_INPUTS.items()}
+    requests = {name: ir.val(name, ir.DataType.INT32, shape) for name, shape in REQUEST_INPUTS.items()}
     graph.inputs.extend(requests.values())
     replacements = [_replace(node, requests, build) for node in owners]
     graph.remove(owners, safe=True)
@@ -122,57 +113,3 @@ def _attributes(node: ir.Node) -> dict[str, object]:
     if unknown or len(epsilons) > 1:
         raise InputError(f"{_OPERATOR} has no '{(*unknown, 'k_norm_epsilon')[0]}', which '{node.name}' needs")
     return values | {"qk_norm_epsilon": epsilons.pop()}
-
-
-def verify_paged(contiguous: ir.Model, paged: ir.Model, result: Verification) -> None:
-    """Serves three requests that overlap, on shuffled pages, and compares each with what it gets alone."""
-    try:
-        onnxruntime()
-    except InputError as error:
-        result.note(str(error))
-        return
-    calls = [(21, 5, 0), (1, 14, 18), (1, 1, 1)]  # new tokens of each request
-    signature, random = Signature(contiguous), np.random.default_rng(0)
-    tokens = signature.find(Role.TOKENS)
-    assert tokens is not None
-    texts = [random.integers(table_rows(tokens.value) or 2, size=sum(sizes)) for sizes in zip(*calls, strict=True)]
-    generator = Generator(contiguous, capacity=2 * _PAGE_SIZE, every_token=True)
-    alone = [generator.prefill(text) for text in texts]
-    del generator
-
-    session = runtime.create_session(paged, runtime.quiet_options())
-    table = random.permutation(2 * len(texts)).reshape(-1, 2)
-    shapes = {p.name: [table.size, _PAGE_SIZE, *p.shape({Axis.BATCH: 1, Axis.PAST: 0})[1::2]] for p in signature.pasts}
-    caches = {past.name: runtime.empty_value(shapes[past.name], past.dtype, "cpu") for past in signature.pasts}
-    tolerance, done = default_tolerance(precisions(contiguous), Limit.AFTER_LAYERS), np.zeros(len(texts), int)
-    for sizes in calls:
-        spans = [np.arange(start, start + size) for start, size in zip(done, sizes, strict=True)]
-        by_role = {Role.TOKENS: _join(texts, spans), Role.POSITIONS: np.concatenate(spans)}
-        feeds = {
-            e.name: np.broadcast_to(by_role[e.role], e.shape({Axis.BATCH: 1, Axis.NEW: sum(sizes)})).astype(
-                e.dtype.numpy()
-            )
-            for e in signature.inputs
-            if e.role in by_role
-        }
-        requests = ([0, *itertools.accumulate(sizes)], done, table, [max(sizes), max(done + sizes)])
-        feeds |= {name: np.array(values, np.int32) for name, values in zip(_REQUEST_INPUTS, requests, strict=True)}
-        binding = session.io_binding()
-        for name, value in ({name: runtime.to_value(array) for name, array in feeds.items()} | caches).items():
-            binding.bind_ortvalue_input(name, value)
-        binding.bind_output(name := find_logits(paged).name or "")
-        for past in signature.pasts:
-            binding.bind_ortvalue_output(past.present, caches[past.name])
-        session.run_with_iobinding(binding)
-        found = largest_difference(
-            {name: _join(alone, spans)}, {name: runtime.to_array(binding.get_outputs()[0])[0]}, []
-        )
-        if found:
-            result.checks.append(
-                Check.of("pages", f"requests of {', '.join(map(str, sizes))} tokens", found, tolerance)
-            )
-        done = done + sizes
-
-
-def _join(arrays: list[np.ndarray], spans: list[np.ndarray]) -> np.ndarray:
-    return np.concatenate([array[span] for array, span in zip(arrays, spans, strict=True)])

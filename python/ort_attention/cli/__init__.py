@@ -18,12 +18,12 @@ from ort_attention.installation import import_problem
 from ort_attention.library import version
 
 _COMMANDS = {
-    "fuse": ("cli.fuse", "rewrite a model or a folder to use our operators, and verify the result"),
-    "verify": ("cli.verify", "check that two models give the same answers"),
-    "generate": ("cli.generate", "stream text from a decoder"),
-    "bench": ("bench", "time a model before and after fusing, or the operators against ONNX Runtime's"),
-    "unfuse": ("cli.unfuse", "expand our operators into standard ONNX"),
-    "info": ("cli.info", "show versions, instruction sets, GPUs and backends"),
+    "fuse": "rewrite a model or a folder to use our operators, and verify the result",
+    "verify": "check that two models give the same answers",
+    "generate": "stream text from a decoder",
+    "bench": "time a model before and after fusing, or the operators against ONNX Runtime's",
+    "unfuse": "expand our operators into standard ONNX",
+    "info": "show versions, instruction sets, GPUs and backends",
 }
 _EPILOG = """examples:
   ort-attention fuse smollm2 -o smollm2-fused
@@ -65,11 +65,11 @@ def _parser(chosen: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("ort-attention", description=description, epilog=_EPILOG, formatter_class=layout)
     parser.add_argument("--version", action="version", version=version() if chosen == "--version" else "")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, (module_name, summary) in _COMMANDS.items():
+    for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, formatter_class=layout)
         # Only the chosen one is imported: that is quicker, and `info` must work where the others cannot.
         if name == chosen:
-            module = importlib.import_module(f"ort_attention.{module_name}")
+            module = importlib.import_module(f"{__name__}.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     return parser

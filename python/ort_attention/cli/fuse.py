@@ -8,7 +8,8 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from ort_attention.caches.paged import page_cache, verify_paged
+from ort_attention.caches.paged import page_cache
+from ort_attention.caches.paged_check import verify_paged
 from ort_attention.caches.quantise import FORMATS, LogitChange, Prompts, measure_change, quantise_cache
 from ort_attention.cli import options, reports, terminal
 from ort_attention.cli.writing import Rewritten, write_all

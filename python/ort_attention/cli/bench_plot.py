@@ -5,17 +5,16 @@ from __future__ import annotations
 import io
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from ort_attention.bench.model import Comparison
 from ort_attention.bench.operators import Result
-from ort_attention.bench.report import PEER_TITLES
+from ort_attention.cli.bench_report import PEER_TITLES
 from ort_attention.cli.terminal import clean
 from ort_attention.errors import InputError
-
-if TYPE_CHECKING:
-    from ort_attention.bench.model import Comparison
+from ort_attention.files import Transaction
 
 _FORMATS = (".png", ".svg", ".pdf")
 _COLOURS = {"original": "#9aa5b1", "fused": "#1f6feb", "ort": "#1f6feb", "unfused": "#9aa5b1", "plain": "#e08a1e"}
@@ -44,7 +43,8 @@ def _save(figure: Any, title: str, path: Path) -> None:
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(picture := io.BytesIO(), format=path.suffix[1:].lower(), dpi=130)
-    path.write_bytes(picture.getvalue())
+    with Transaction() as transaction:
+        transaction.add_bytes(picture.getvalue(), path)
 
 
 def _suffix(threads: int, all_results: Sequence[Comparison] | Sequence[Result], separator: str) -> str:

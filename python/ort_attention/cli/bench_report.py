@@ -5,15 +5,13 @@ from __future__ import annotations
 import dataclasses
 import statistics
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ort_attention.bench.model import Comparison
 from ort_attention.bench.operators import Result
 from ort_attention.bench.table import GROUPS, PEERS, PREFILL_MEAN_TARGET
 from ort_attention.bench.timing import Timing
 from ort_attention.cli import terminal
-
-if TYPE_CHECKING:
-    from ort_attention.bench.model import Comparison
 
 PEER_TITLES = {"ort": "ORT", "unfused": "unfused", "plain": "plain"}
 _LEGEND = "Milliseconds: the median, and after ± half the interquartile range. Every answer was checked first."
