@@ -52,7 +52,9 @@ def loadable(model: ir.Model, options: Any | None) -> tuple[bytes | str, object]
     fits = weight_bytes(model) - sum(tensor.nbytes for tensor in on_disk.values()) < ONE_FILE_BYTES
     if fits and not folders:
         return serialize(model, lambda _: None).SerializeToString(), None
-    if fits and options is not None and version_of(onnxruntime()) >= _DATA_FOLDER_SINCE:
+    # ONNX Runtime takes paths as UTF-8, and Python marks other bytes with unprintable characters.
+    nameable = all(str(tensor.file).isprintable() for tensor in on_disk.values())
+    if fits and nameable and options is not None and version_of(onnxruntime()) >= _DATA_FOLDER_SINCE:
         root = Path(os.path.commonpath(list(folders)))
 
         def place(tensor: ir.TensorProtocol) -> tuple[Path, int] | None:

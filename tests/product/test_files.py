@@ -91,6 +91,44 @@ def test_an_earlier_output_loses_its_data_unless_a_copy_needs_it(tmp_path, expec
     assert_fused_and_equal(shutil.move(out / "f.onnx.bak", out / "old.onnx"), expected)
 
 
+def test_data_of_another_name_outlives_the_model_that_was_replaced(tmp_path):
+    (tmp_path / "data").mkdir()
+    shutil.copy(path := write_external(tmp_path / "model.onnx", "data/weights.bin"), tmp_path / "backup.onnx")
+    for source in (path, write_wide(tmp_path / "other.onnx")):
+        ort_attention.fuse(source, verify=False).save(path)
+    assert onnx.load(tmp_path / "backup.onnx").graph.initializer[0].raw_data
+
+
+def test_writing_a_standard_model_again_piles_up_no_data(tmp_path):
+    model = load_model(write_external(tmp_path / "model.onnx"))
+    for _ in range(4):
+        save_model(model, tmp_path / "out" / "m.onnx")
+    assert set(snapshot(tmp_path / "out")) == {"m.onnx", "m.onnx.data", "m.onnx.1.data"}
+
+
+def test_names_that_are_not_utf_8(command, tmp_path):
+    source, target = tmp_path / os.fsdecode(b"caf\xe9"), tmp_path / os.fsdecode(b"th\xe9.onnx")
+    write_external(tmp_path / "in" / "model.onnx").parent.rename(source)
+    checks = command("fuse", source / "model.onnx", "-o", target, "--json").json["models"][0]["verification"]["checks"]
+    assert {(check["scope"], check["passed"]) for check in checks} == {("layers", True), ("model", True)}
+    assert load_model(target).metadata_props["ort_attention.version"]
+
+
+def test_a_linked_folder_is_followed_but_not_in_circles(command, exported, tmp_path):
+    (source := tmp_path / "in").mkdir()
+    for name, place in (("onnx", exported), ("self", source), ("up", tmp_path), ("loop", source / "loop")):
+        (source / name).symlink_to(place)
+    assert command("fuse", source, "-o", tmp_path / "out", "--no-verify").status == 0
+    assert set(snapshot(tmp_path / "out")) == {f"onnx/{name}" for name in snapshot(exported)}
+    assert "is not a folder" in command("fuse", exported, "-o", source / "loop").err
+
+
+def test_a_read_only_folder_is_refused_before_any_work(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode: not mode & os.W_OK)  # permissions do not bind root
+    result = command("fuse", tmp_path / "unread.onnx", "-o", tmp_path / "new" / "f.onnx")
+    assert (result.status, f"'{tmp_path}' is read-only" in result.err) == (2, True)
+
+
 def test_the_input_data_file_is_refused_as_output(command, tmp_path):
     source = write_external(tmp_path / "model.onnx")
     before = snapshot(tmp_path)
@@ -212,6 +250,21 @@ def test_a_full_disk_leaves_everything_as_it_was(command, tmp_path, monkeypatch,
     assert result.status == 2
     assert "No space left" in result.err
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("busy", ["a.onnx", "b.onnx"])
+def test_a_failed_rename_leaves_only_whole_models(command, tmp_path, monkeypatch, expected, busy):
+    def replace(partial, path):
+        if path.name == busy:
+            raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
+        partial.rename(path)
+
+    shutil.copy(write_external(tmp_path / "in" / "a.onnx"), tmp_path / "in" / "b.onnx")
+    monkeypatch.setattr(Path, "replace", replace)
+    assert "cannot write" in command("fuse", tmp_path / "in", "-o", tmp_path / "out", "--no-verify").err
+    assert set(snapshot(tmp_path / "out")) == ({"a.onnx", "a.onnx.data"} if busy == "b.onnx" else set())
+    if busy == "b.onnx":
+        assert_fused_and_equal(tmp_path / "out" / "a.onnx", expected)
 
 
 def test_a_kill_before_the_rename_leaves_the_earlier_output_whole(tmp_path):

@@ -15,7 +15,8 @@ from ort_attention.cli import options, reports, terminal
 from ort_attention.cli.writing import Rewritten, write_all
 from ort_attention.errors import InputError
 from ort_attention.files import load_model
-from ort_attention.files.folders import pair_models, read_text
+from ort_attention.files.folders import pair_models
+from ort_attention.files.text import read_text
 from ort_attention.fusing import Fused, rewrite_and_verify
 from ort_attention.generation.text import Text, find_tokenizer
 from ort_attention.signature import Signature

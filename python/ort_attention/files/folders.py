@@ -5,34 +5,14 @@ from __future__ import annotations
 import json
 import os
 from pathlib import Path
-from typing import Any
 
 from ort_attention.errors import InputError
 from ort_attention.files.load import find_files, find_models
 from ort_attention.files.save import Transaction
+from ort_attention.files.text import read_json
 
 GENAI_CONFIG = "genai_config.json"
 _OTHER_WEIGHTS = ("*.safetensors", "*.gguf", "*.h5", "*.msgpack", "*.pt", "*.pth", "*.ot", "pytorch_model*.bin")
-
-
-def read_text(path: Path) -> str:
-    try:
-        content = path.read_bytes()
-        return content.decode(json.detect_encoding(content))  # Windows tools add a byte order mark, or write UTF-16
-    except OSError as error:
-        raise InputError(f"'{path}' cannot be read: {error.strerror}") from error
-    except UnicodeError as error:
-        raise InputError(f"'{path}' is not UTF-8 text") from error
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise InputError(f"'{path}' is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise InputError(f"'{path}' holds no JSON object")
-    return content
 
 
 def _is_in_output(path: Path, source: Path, target: Path) -> bool:
@@ -45,15 +25,27 @@ def _is_in_output(path: Path, source: Path, target: Path) -> bool:
     )
 
 
+def _check_writable(folder: Path, target: Path) -> None:
+    """Says so now, not after minutes of work."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise InputError(f"cannot write '{target}': '{nearest}' is not a folder")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"cannot write '{target}': the folder '{nearest}' is read-only")
+
+
 def pair_models(source: Path, output: str) -> list[tuple[Path, Path]]:
     """Each model to read, and the path to write it to. `output` is a folder if it exists as one or ends in a slash."""
     if not output:
         raise InputError("the output path is empty")
     target = Path(output)
     if not source.is_dir():
-        return [(source, target / source.name if target.is_dir() or output.endswith(os.sep) else target)]
+        target = target / source.name if target.is_dir() or output.endswith(os.sep) else target
+        _check_writable(target.parent, target)
+        return [(source, target)]
     if target.is_file() or (target.suffix == ".onnx" and not target.is_dir()):
         raise InputError(f"'{source}' is a folder, so the output must be a folder too, not '{target}'")
+    _check_writable(target, target)
     models = [path for path in find_models(source) if not _is_in_output(path, source, target)]
     if not models:
         raise InputError(f"'{source}' holds no .onnx file outside the output folder")
@@ -65,8 +57,8 @@ def add_companions(transaction: Transaction, source: Path, target: Path, handled
     if source.resolve() == target.resolve():
         return
     for path in find_files(source):
-        skipped = path.resolve() in handled or any(map(path.match, _OTHER_WEIGHTS))
-        if path.is_file() and not skipped and not _is_in_output(path, source, target):
+        skipped = not path.is_file() or path.resolve() in handled or any(map(path.match, _OTHER_WEIGHTS))
+        if not skipped and not _is_in_output(path, source, target):
             transaction.add_copy(path, target / path.relative_to(source))
 
 
@@ -75,7 +67,7 @@ def genai_config(path: Path, libraries: dict[str, str | None]) -> bytes:
     config = read_json(path)
     parts = config.get("model")
     for part in parts.values() if isinstance(parts, dict) else ():
-        if not isinstance(part, dict) or part.get("filename") not in libraries:
+        if not isinstance(part, dict) or str(part.get("filename")) not in libraries:
             continue
         library = libraries[part["filename"]]
         options = part.setdefault("session_options", {})

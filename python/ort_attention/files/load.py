@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
@@ -49,12 +50,19 @@ def _only_model(path: Path) -> Path:
 
 
 def find_files(folder: Path) -> list[Path]:
-    """The files in a folder and below it, but for hidden ones."""
-    found = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        found += [Path(parent, name) for name in names if not name.startswith(".")]
-    return sorted(found)
+    """The files in a folder and below it, but for hidden ones. Links are followed, unless they lead back up."""
+
+    def walk(folder: Path, above: set[Path]) -> Iterator[Path]:
+        above = above | {folder.resolve()}
+        for path in (path for path in folder.iterdir() if not path.name.startswith(".")):
+            if not path.is_dir():
+                yield path
+            elif os.access(path, os.R_OK | os.X_OK) and not any(
+                visited.is_relative_to(path.resolve()) for visited in above
+            ):
+                yield from walk(path, above)
+
+    return sorted(walk(folder, set()))
 
 
 def find_models(folder: Path) -> list[Path]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
@@ -84,12 +85,11 @@ class Transaction:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None:
-            self._commit()
-            return
-        for path in reversed(self._created):
-            with contextlib.suppress(OSError):
-                path.rmdir() if path.is_dir() else path.unlink()
+        try:
+            if error is None:
+                self._commit()
+        finally:
+            self._discard(0 if error else self._first_unrenamed())
 
     def add_bytes(self, content: bytes, path: Path) -> None:
         with self._replacement(path) as file:
@@ -107,15 +107,16 @@ class Transaction:
         tensors = list(all_tensors(model))
         # What is about to be replaced may be the file that the model's weights are read from.
         replaced = [tensor for tensor in tensors if isinstance(tensor, FileTensor) and tensor.file == path]
-        earlier = _load_earlier(path)
+        # A link is replaced, not followed: the data of its target belongs to someone else.
+        earlier = None if path.is_symlink() else _load_if_model(path)
         with self._replacement(path) as file:
             if any(map(_is_external, tensors)) or weight_bytes(model) > ONE_FILE_BYTES:
                 written = self._write_with_data(model, file, path, data_files(earlier) if earlier else set())
             else:
                 written = _write_whole(model, file, path)
         self._moved.append((model, {id(tensor): written[id(tensor)] for tensor in replaced if id(tensor) in written}))
-        if earlier and VERSION_KEY in earlier.metadata_props:
-            self._obsolete |= data_files(earlier) - data_files(model)
+        if earlier:
+            self._obsolete |= _written_for(earlier, path) - data_files(model)
 
     def _write_with_data(self, model: ir.Model, file: BinaryIO, path: Path, own: set[Path]) -> dict[int, FileTensor]:
         """Weights in the `own` data files of the model that is being replaced stay where they are."""
@@ -127,7 +128,7 @@ class Transaction:
             else:
                 pending[id(tensor)] = tensor
         if pending:
-            names = (f"{path.name}{f'.{number}' if number else ''}.data" for number in itertools.count())
+            names = (f"{_stem(path)}{f'.{number}' if number else ''}.data" for number in itertools.count())
             data_path = next(path.parent / name for name in names if not os.path.lexists(path.parent / name))
             with self._create(data_path) as data:
                 for key, tensor in pending.items():
@@ -159,32 +160,61 @@ class Transaction:
         if path.exists() and not path.is_file():
             raise InputError(f"cannot write '{path}': it exists and is not a file")
         partial = path.parent / f".{secrets.token_hex(6)}.partial"
-        try:
+        with _writing(path):
             with self._create(partial) as file:
                 yield file
             if path.exists():
                 shutil.copymode(path, partial)
-        except OSError as error:
-            raise InputError(f"cannot write '{path}': {error.strerror or error}") from error
         self._renames.append((partial, path))
 
     def _commit(self) -> None:
         for partial, path in self._renames:
-            partial.replace(path)
+            with _writing(path):
+                partial.replace(path)
         for model, moved in self._moved:
             replace_tensors(model, lambda tensor, moved=moved: moved.get(id(tensor)))  # type: ignore[misc]
         for folder in {file.parent for file in self._obsolete}:
-            for neighbour in filter(None, map(_load_earlier, folder.glob("*.onnx*"))):
+            for neighbour in filter(None, map(_load_if_model, folder.glob("*.onnx*"))):
                 self._obsolete -= data_files(neighbour)
         for file in self._obsolete:
             file.unlink(missing_ok=True)
 
+    def _first_unrenamed(self) -> int:
+        """Where in `_created` the files begin that no renamed model refers to."""
+        left = (self._created.index(partial) for partial, _ in self._renames if partial.exists())
+        return next(left, len(self._created))
 
-def _load_earlier(path: Path) -> ir.Model | None:
-    # A link is replaced, not followed: the data of its target belongs to someone else.
-    with contextlib.suppress(InputError):
-        return None if path.is_symlink() else load_model(path)
-    return None
+    def _discard(self, start: int) -> None:
+        for path in reversed(self._created[start:]):
+            with contextlib.suppress(OSError):
+                path.rmdir() if path.is_dir() else path.unlink()
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write '{path}': {error.strerror or error}") from error
+
+
+def _stem(model_path: Path) -> str:
+    """What the names of its data files begin with. They are stored in the model, so they must be UTF-8."""
+    return model_path.name.encode(errors="ignore").decode()
+
+
+def _written_for(model: ir.Model, path: Path) -> set[Path]:
+    """Its data files that have the names that we give. Exporters use the unnumbered one too."""
+    number = r"(\.\d+)?" if VERSION_KEY in model.metadata_props else r"\.\d+"
+    pattern = re.compile(rf"{re.escape(_stem(path))}{number}\.data")
+    return {file for file in data_files(model) if file.parent == path.parent and pattern.fullmatch(file.name)}
+
+
+def _load_if_model(path: Path) -> ir.Model | None:
+    try:
+        return load_model(path)
+    except InputError:
+        return None
 
 
 def _write_whole(model: ir.Model, file: BinaryIO, path: Path) -> dict[int, FileTensor]:

@@ -13,7 +13,7 @@ import jinja2.sandbox
 import tokenizers
 
 from ort_attention.errors import InputError
-from ort_attention.files.folders import read_json, read_text
+from ort_attention.files.text import read_json, read_text
 
 
 def find_tokenizer(model_path: Path) -> Path:
@@ -73,8 +73,8 @@ class Text:
     def end_tokens(self) -> set[int]:
         configs = [self._optional("generation_config.json"), self._optional("config.json")]
         found = [self._tokenizer.token_to_id(self._special_tokens().get("eos_token", ""))]
-        for config in (*configs, self._optional("genai_config.json").get("model", {})):
-            value = config.get("eos_token_id")
+        for config in (*configs, self._optional("genai_config.json").get("model")):
+            value = config.get("eos_token_id") if isinstance(config, dict) else None
             found += value if isinstance(value, list) else [value]
         return {token for token in found if isinstance(token, int)}
 
