@@ -2,6 +2,9 @@
 
 import re
 
+# Where in its C++ source ONNX Runtime failed: a file, a line and a function's signature.
+_SOURCE = re.compile(r"\S+\.(?:cc|cu|h):\d+ [^(]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])? ")
+
 
 class InputError(Exception):
     """A file, an argument or the installation cannot be used. The message says why and what to do."""
@@ -18,4 +21,4 @@ def first_cause(error: BaseException) -> BaseException:
 def describe_error(error: BaseException) -> str:
     """The gist of an error from ONNX Runtime, on one line."""
     text = " ".join(str(error).split()) or type(error).__name__
-    return re.sub(r"^.*Status Message: |^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)[:400]
+    return _SOURCE.sub("", re.sub(r"^.*Status Message: |^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text))[:400]

@@ -1,11 +1,15 @@
-"""Reads any graph, and removes what is dead in it."""
+"""Reads any graph, inlines its functions and removes what is dead in it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
+import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from ort_attention.errors import InputError, first_cause
 
 MICROSOFT = "com.microsoft"
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -112,6 +116,28 @@ def constant_of(value: ir.Value | None) -> ir.TensorProtocol | None:
     if value is None or ((node := made_by(value, "Constant")) and "sparse_value" in node.attributes):
         return None
     return ir.convenience.get_const_tensor(value)
+
+
+def _definition(node: ir.Node, opset: int) -> int | None:
+    """The opset in which a node's operator last changed."""
+    known = onnx.defs.has(node.op_type, opset, node.domain)
+    return onnx.defs.get_schema(node.op_type, opset, node.domain).since_version if known else None
+
+
+def inline_functions(model: ir.Model) -> None:
+    """A function may import another opset than the model if its operators are the same in both."""
+    if not model.functions:
+        return
+    for function in model.functions.values():
+        for domain, own in function.opset_imports.items():
+            common = model.opset_imports.setdefault(domain, own)
+            nodes = (node for node in function.all_nodes() if node.domain == domain)
+            if all(_definition(node, own) == _definition(node, common) for node in nodes):
+                function.opset_imports[domain] = common
+    try:
+        InlinePass()(model)
+    except (ValueError, ir.passes.PassError) as error:
+        raise InputError(f"the model's local functions are not valid: {first_cause(error)}") from error
 
 
 def remove_nodes(nodes: Collection[ir.Node]) -> None:

@@ -50,6 +50,20 @@ def test_each_request_of_the_server_gets_the_tokens_that_it_gets_alone(command, 
     assert finished != requests
 
 
+def test_a_paged_model_is_unfused_and_verified_on_given_inputs(command, exported, tmp_path):
+    assert not command("fuse", exported, "-o", tmp_path / "paged", "--paged", "--json").json["models"][0][
+        "safe_in_place"
+    ]
+    pages = np.random.default_rng(0).standard_normal((2, 16, 2, 16), np.float32)
+    inputs = {f"past_key_values.{layer}.{kind}": pages for layer in (0, 1) for kind in ("key", "value")}
+    inputs |= {"input_ids": [[5, 6, 7]], "position_ids": [[4, 5, 0]], "cumulative_sequence_length": [0, 2, 3]}
+    np.savez(
+        path := tmp_path / "i.npz", **inputs, past_seqlens=[4, 0], block_table=[[1], [0]], attention_metadata=[2, 6]
+    )
+    result = command("unfuse", tmp_path / "paged", "-o", tmp_path / "standard", "--inputs", path, "--json").json
+    assert result["models"][0]["verification"]["status"] == "equal"
+
+
 @pytest.mark.parametrize("sizes", [{"window": 7}, {"dtype": "float16"}, {"kv_heads": 1}], ids=str)
 @pytest.mark.parametrize("quantised", [False, True])
 def test_paged_equals_contiguous(sizes, quantised):

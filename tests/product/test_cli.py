@@ -1,10 +1,15 @@
+import os
+import shutil
+import signal
 import subprocess
 import sys
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
 
+from models.rotary import build_rotary
 from ort_attention.files import load_model, save_model
 from tests.product.samples import decoder
 
@@ -87,6 +92,25 @@ def test_a_mistake_exits_2_without_a_traceback(command, exported, tmp_path, argu
 
 def test_an_error_is_json_too(command, tmp_path):
     assert "does not exist" in command("verify", tmp_path / "a", tmp_path / "b", "--json").json["error"]
+    assert "--output" in command("fuse", tmp_path, "--json").json["error"]
+
+
+def test_a_closed_pipe_is_not_taken_for_a_mismatch(exported, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    arguments = [sys.executable, "-m", "ort_attention", "fuse", exported, "-o", tmp_path, "--no-verify"]
+    result = subprocess.run(arguments, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (128 + signal.SIGPIPE, b"")
+
+
+def test_an_option_that_fits_none_of_a_folders_models_is_refused(command, tmp_path):
+    save_model(build_rotary(), first := tmp_path / "in" / "a.onnx")
+    shutil.copy(first, tmp_path / "in" / "b.onnx")
+    np.savez(inputs := tmp_path / "inputs.npz", other=1)
+    for options, cause in ((["--inputs", inputs], "none of the models"), (["--paged"], "with its cache")):
+        result = command("fuse", first.parent, "-o", tmp_path / "out", *options)
+        assert (result.status, cause in result.err) == (2, True)
 
 
 def test_info_says_why_a_backend_is_unusable(command, monkeypatch):

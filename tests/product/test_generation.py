@@ -1,7 +1,9 @@
+import io
 import json
 import shutil
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 import ort_attention
@@ -9,6 +11,7 @@ from models.decoder import DecoderConfig, build_contrib_decoder
 from models.rotary import build_rotary
 from ort_attention.builder import Builder
 from ort_attention.cli import terminal
+from ort_attention.files import save_model
 from ort_attention.generation import Generator
 from ort_attention.generation.sampling import generate, sampler
 from ort_attention.generation.tables import tabulate_rotary
@@ -87,6 +90,25 @@ def test_the_command_uses_the_template_and_the_end_tokens(command, exported, tmp
     assert command(*arguments).out == terminal.clean(result["text"]) + "\n"
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [200, expected[7]]}))
     assert command(*arguments, "--json").json["tokens"] == expected[: expected.index(expected[7])]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_prompt_saved_on_windows(command, exported, monkeypatch, encoding):
+    prompts = []
+    monkeypatch.setattr(Text, "encode", lambda self, text, **_: prompts.append(text) or [1])
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("Café?\r\nOui.\r\n".encode(encoding))))
+    result = command("generate", exported, "-n", 1, "--device", "cpu")
+    assert (result.status, prompts) == ((2, []) if encoding == "cp1252" else (0, ["Café?\nOui."]))
+
+
+def test_no_text_is_made_from_what_is_not_logits(command, exported, tmp_path):
+    overflowing, embedding = decoder(), decoder()
+    overflowing.graph.initializers["norm"].const_value = ir.tensor(np.full(64, np.inf, np.float32), name="norm")
+    embedding.graph.outputs[0].name = "last_hidden_state"
+    for model, cause in ((overflowing, "NaN or infinite"), (embedding, "not logits")):
+        save_model(model, tmp_path / "model.onnx")
+        result = command("generate", tmp_path, "hello", "--tokenizer", exported, "--device", "cpu")
+        assert (result.status, result.out, cause in result.err) == (2, "", True)
 
 
 def test_a_template_cannot_reach_python(command, exported, tmp_path):

@@ -139,6 +139,38 @@ def test_given_inputs_where_none_can_be_made_up(command, tmp_path):
     assert "not an .npz file" in command("verify", *paths, "--inputs", paths[0]).err
 
 
+def test_given_inputs_of_another_rank_are_refused():
+    inputs = {value.name: np.ones((1, 1) if "mask" in value.name else (), int) for value in decoder().graph.inputs}
+    with pytest.raises(ort_attention.InputError, match="'input_ids' has 0 axes"):
+        ort_attention.fuse(decoder(), inputs=inputs)
+
+
+def test_outputs_that_cannot_be_compared_are_named():
+    model = text_model("""g (float[n] x) => (float[n] y, float[n] void, seq(float[1]) parts)
+        { y = Relu(x)  zero = Sub(x, x)  void = Div(zero, zero)  parts = SplitToSequence(x) }""")
+    (note,) = verify_models(model, model).notes
+    assert note.endswith("'parts', 'void'")
+
+
+def test_equal_layers_do_not_excuse_a_model_that_does_not_load():
+    broken = decoder()
+    next(node for node in broken.graph if node.op_type == "MatMul").attributes.add(ir.AttrInt64("unknown", 1))
+    assert [check.name for check in verify_models(decoder(), broken).failures] == ["loading"]
+
+
+def test_a_runtime_that_is_too_old_for_the_model_is_named_as_the_cause():
+    model = decoder()
+    model.ir_version = 99
+    (note,) = ort_attention.fuse(model).verification.notes
+    assert note.startswith("ONNX Runtime loads neither model: Unsupported model IR version: 99")
+
+
+def test_the_standard_domain_by_its_other_name():
+    model = decoder()
+    model.opset_imports["ai.onnx"] = model.opset_imports.pop("")
+    assert {check.scope for check in ort_attention.fuse(model).verification.checks} == {"layers", "model"}
+
+
 def test_a_model_that_nothing_runs_is_written_as_unverified(command, tmp_path):
     model = decoder()
     node = next(node for node in model.graph if node.op_type == "Sigmoid")

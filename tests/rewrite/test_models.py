@@ -8,6 +8,7 @@ from onnx import helper
 
 from models.decoder import DecoderConfig, build_decoder
 from models.rotary import build_rotary
+from ort_attention.errors import InputError
 from ort_attention.library import DOMAIN
 from ort_attention.operators import LENGTH_INPUT
 from ort_attention.rewrite import rewrite_model
@@ -179,15 +180,27 @@ def test_both_branches_of_a_merged_decoder():
     assert "Softmax" not in operators(fused)
 
 
-def test_a_layer_spread_over_local_functions():
+def with_softmax_in_a_function(opset):
     proto = ir.to_proto(Decoder().model())
     (softmax,) = (node for node in proto.graph.node if node.op_type == "Softmax")
     body = [helper.make_node("Softmax", ["x"], ["y"], axis=-1)]
-    proto.functions.append(helper.make_function("local", "Weights", ["x"], ["y"], body, proto.opset_import[:1]))
+    proto.functions.append(
+        helper.make_function("local", "Weights", ["x"], ["y"], body, [helper.make_opsetid("", opset)])
+    )
     proto.opset_import.append(helper.make_opsetid("local", 1))
     softmax.CopyFrom(helper.make_node("Weights", softmax.input, softmax.output, domain="local"))
-    _, report = check_decoder(ir.from_proto(proto))
+    return ir.from_proto(proto)
+
+
+@pytest.mark.parametrize("opset", [18, 13])
+def test_a_layer_spread_over_local_functions(opset):
+    _, report = check_decoder(with_softmax_in_a_function(opset))
     assert report.layers[0].fused
+
+
+def test_a_function_whose_operators_differ_from_the_models_is_refused():
+    with pytest.raises(InputError, match="version 12 in the function"):
+        rewrite_model(with_softmax_in_a_function(12))
 
 
 def test_weights_that_are_listed_as_inputs():

@@ -11,6 +11,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Sequence
+from typing import NoReturn
 
 from ort_attention.cli import terminal
 from ort_attention.errors import InputError, MismatchError, describe_error
@@ -32,6 +33,12 @@ _EPILOG = """examples:
 
 exit status: 0 done; 1 outputs differ, or --strict left attention unfused; 2 bad input or usage"""
 _DIFFERENT, _BAD_INPUT, _OUR_FAULT, _SIGNALLED = 1, 2, 3, 128
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.print_usage(sys.stderr)
+        raise InputError(message)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -62,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser(chosen: str) -> argparse.ArgumentParser:
     layout = argparse.RawDescriptionHelpFormatter
     description = "Faster attention for any exported transformer, as an ONNX Runtime plugin."
-    parser = argparse.ArgumentParser("ort-attention", description=description, epilog=_EPILOG, formatter_class=layout)
+    parser = _Parser("ort-attention", description=description, epilog=_EPILOG, formatter_class=layout)
     parser.add_argument("--version", action="version", version=version() if chosen == "--version" else "")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():

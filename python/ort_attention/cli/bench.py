@@ -93,7 +93,8 @@ def _run_model(args: argparse.Namespace, thread_counts: list[int], host: dict[st
         terminal.print_json(summary | {"results": bench_report.model_json(comparisons)})
     else:
         bench_report.print_machine(host)
-        terminal.say(f"{args.model}: {layers['fused']} of {sum(layers.values())} attention layers fused")
+        fused = [layer.fused for layer in bench.report.layers if layer.kind == "attention"]
+        terminal.say(f"{args.model}: {sum(fused)} of {len(fused)} attention layers fused")
         bench_report.print_model(comparisons)
     if args.plot:
         bench_plot.draw_model(comparisons, f"{args.model.name} on {host['cpu']}", args.plot)

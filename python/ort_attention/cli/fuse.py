@@ -20,6 +20,7 @@ from ort_attention.files.text import read_text
 from ort_attention.fusing import Fused, rewrite_and_verify
 from ort_attention.generation.text import Text, find_tokenizer
 from ort_attention.signature import Signature
+from ort_attention.stamp import is_safe_in_place
 from ort_attention.verification.checker import Progress
 from ort_attention.verification.compare import Arrays
 
@@ -60,12 +61,17 @@ def run(args: argparse.Namespace) -> int:
     if bool(args.kv_cache) != bool(args.calibrate):
         raise InputError("--kv-cache and --calibrate PROMPTS.txt go together")
     pairs = pair_models(args.input, args.output)
-    inputs = options.load_inputs(args.inputs)
     with terminal.progress() as show:
+        show("reading")
+        originals = [load_model(source) for source, _ in pairs]
+        given = options.inputs_for_each(args.inputs, originals)
+        # A folder's other models keep their form. If none has a cache, the first is refused with the reason.
+        cached = [model for model in originals if Signature(model).pasts] or originals
         outcomes = []
-        for source, target in pairs:
+        for (source, target), original, inputs in zip(pairs, originals, given, strict=True):
             progress = functools.partial(lambda name, text: show(f"{name}: {text}"), source.name)
-            outcomes.append(_process(source, target, args, inputs, progress, alone=len(pairs) == 1))
+            files = Rewritten(source, target, original, original)
+            outcomes.append(_process(files, args, inputs, progress, has_cache=original in cached))
         if not (objection := _objection(outcomes, args.strict)):
             show("writing")
             write_all([outcome.files for outcome in outcomes], args.input, Path(args.output))
@@ -85,22 +91,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _process(
-    source: Path, target: Path, args: argparse.Namespace, inputs: Arrays | None, progress: Progress, *, alone: bool
+    files: Rewritten, args: argparse.Namespace, inputs: Arrays | None, progress: Progress, *, has_cache: bool
 ) -> _Outcome:
-    progress("reading")
-    original = load_model(source)
-    signature = Signature(original)
-    # Of a folder's models, an option applies to those that it fits.
-    if inputs and not alone and not all(entry.name in inputs for entry in signature.inputs):
-        inputs = None
-    has_cache = alone or bool(signature.pasts)
-    prompts = (
-        _read_prompts(args.calibrate, args.tokenizer or find_tokenizer(source)) if args.kv_cache and has_cache else None
-    )
-
-    verify = not args.no_verify
+    prompts, verify = None, not args.no_verify
+    if args.kv_cache and has_cache:
+        prompts = _read_prompts(args.calibrate, args.tokenizer or find_tokenizer(files.source))
     fused = rewrite_and_verify(
-        original, static_cache=args.static_cache, verify=verify, inputs=inputs, progress=progress
+        files.original, static_cache=args.static_cache, verify=verify, inputs=inputs, progress=progress
     )
     model, change = fused.model, None
     if prompts and not fused.verification.failures:
@@ -110,9 +107,12 @@ def _process(
     if args.paged and has_cache and not fused.verification.failures:
         progress("paging the cache")
         contiguous, model = model, page_cache(model)
+        fused.report.in_place = is_safe_in_place(model)
         if verify:
+            if not fused.report.changed:
+                fused.verification.notes.clear()  # that nothing changed
             verify_paged(contiguous, model, fused.verification)
-    return _Outcome(Rewritten(source, target, original, model), fused, change)
+    return _Outcome(dataclasses.replace(files, model=model), fused, change)
 
 
 def _read_prompts(path: Path, tokenizer: Path) -> Prompts:

@@ -13,7 +13,9 @@ import onnx_ir as ir
 from ort_attention.cli import options, terminal
 from ort_attention.errors import InputError
 from ort_attention.files import as_model
+from ort_attention.files.text import decode
 from ort_attention.generation import Generator
+from ort_attention.generation.prepare import check_gives_logits
 from ort_attention.generation.sampling import generate, sampler
 from ort_attention.generation.text import Text, find_tokenizer
 from ort_attention.installation import CUDA_PROVIDER, onnxruntime
@@ -47,13 +49,8 @@ def run(args: argparse.Namespace) -> int:
     onnxruntime()
     model = as_model(args.model)
     text = Text(args.tokenizer or find_tokenizer(args.model))
-    if args.prompt is None and sys.stdin.isatty():
-        raise InputError("give a prompt, as an argument or on standard input")
-    message = (
-        sys.stdin.buffer.read().decode("utf-8-sig", "replace").removesuffix("\n")
-        if args.prompt is None
-        else args.prompt
-    )
+    check_gives_logits(model)
+    message = _read_prompt() if args.prompt is None else args.prompt
     if not (prompt := text.encode(message, chat=not args.raw, system=args.system)):
         raise InputError("the prompt is empty")
     with terminal.progress() as progress:
@@ -96,6 +93,12 @@ def run(args: argparse.Namespace) -> int:
     advice = "" if our_nodes(model) else "; this model is not fused yet"
     terminal.say(f"[{summary}; {generator.device}, cache {generator.cache}{advice}]", "dim", stderr=True)
     return 0
+
+
+def _read_prompt() -> str:
+    if sys.stdin is None or sys.stdin.isatty():
+        raise InputError("give a prompt, as an argument or on standard input")
+    return decode(sys.stdin.buffer.read(), "the prompt on standard input").removesuffix("\n")
 
 
 def _load(model: ir.Model, capacity: int, args: argparse.Namespace) -> Generator:

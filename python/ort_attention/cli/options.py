@@ -6,12 +6,14 @@ import argparse
 import math
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
 from ort_attention.errors import InputError
+from ort_attention.signature import Signature
 
 
 def number(kind: Callable[[str], float], least: float, most: float = math.inf) -> Callable[[str], float]:
@@ -36,6 +38,17 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
 def add_paths(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("input", type=Path, help="an .onnx file, or a folder as it was exported")
     parser.add_argument("-o", "--output", required=True, help="a file or folder; it may be the input")
+
+
+def inputs_for_each(path: Path | None, models: Sequence[ir.Model]) -> list[dict[str, np.ndarray] | None]:
+    """Of a folder's models, those that the file has every input of get it."""
+    inputs = load_inputs(path)
+    if inputs is None or len(models) == 1:
+        return [inputs] * len(models)
+    fits = [all(entry.name in inputs for entry in Signature(model).inputs) for model in models]
+    if not any(fits):
+        raise InputError(f"'{path}' has all the inputs of none of the models; it has {sorted(inputs)[:8]}")
+    return [inputs if fit else None for fit in fits]
 
 
 def load_inputs(path: Path | None) -> dict[str, np.ndarray] | None:

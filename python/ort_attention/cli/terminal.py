@@ -26,9 +26,14 @@ def clean(text: str, *, multiline: bool = False) -> str:
     return safe.encode(encoding, "backslashreplace").decode(encoding)
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit with 1, which means that outputs differ
+
+
 def _console(*, stderr: bool = False) -> Console:
     is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
-    return Console(stderr=stderr, force_terminal=is_terminal, width=None if is_terminal else _PIPE_WIDTH)
+    return _Console(stderr=stderr, force_terminal=is_terminal, width=None if is_terminal else _PIPE_WIDTH)
 
 
 def say(text: str, style: str = "", *, stderr: bool = False) -> None:

@@ -18,6 +18,7 @@ from ort_attention.verification import Verification
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "example:\n  ort-attention unfuse fused.onnx -o standard.onnx"
     options.add_paths(parser)
+    options.add_inputs(parser)
     parser.add_argument("--no-verify", action="store_true", help="do not compare the result with the original")
     options.add_json(parser)
 
@@ -25,12 +26,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     results: list[tuple[Rewritten, int, Verification]] = []
     with terminal.progress() as progress:
-        for source, target in pair_models(args.input, args.output):
-            model = original = load_model(source)
+        pairs = pair_models(args.input, args.output)
+        originals = [load_model(source) for source, _ in pairs]
+        given = options.inputs_for_each(args.inputs, originals)
+        for (source, target), original, inputs in zip(pairs, originals, given, strict=True):
+            model = original
             if count := len(our_nodes(original)):
                 progress(f"{source.name}: expanding")
                 unfuse_model(model := original.clone())
-            verification = verify_rewrite(original, model, enabled=not args.no_verify, progress=progress)
+            verification = verify_rewrite(original, model, enabled=not args.no_verify, inputs=inputs, progress=progress)
             results.append((Rewritten(source, target, original, model), count, verification))
         if equal := not any(verification.failures for *_, verification in results):
             progress("writing")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 import onnx_ir as ir
 
@@ -28,6 +30,13 @@ def check_decoder(signature: Signature) -> None:
 
 def find_logits(model: ir.Model) -> ir.Value:
     return next((value for value in model.graph.outputs if value.name == "logits"), model.graph.outputs[0])
+
+
+def check_gives_logits(model: ir.Model) -> None:
+    """An export for feature extraction takes the same inputs as one for generating."""
+    output = find_logits(model)
+    if re.search("hidden|embedding", output.name or ""):
+        raise InputError(f"the model gives '{output.name}', not logits; export it for text generation")
 
 
 def expose_logits(model: ir.Model, *, last_only: bool) -> ir.Value:

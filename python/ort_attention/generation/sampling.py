@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 
+from ort_attention.errors import InputError
 from ort_attention.generation.generator import Generator
 
 Sampler = Callable[[np.ndarray], int]
@@ -35,7 +36,10 @@ def generate(
     """Yields up to `count` tokens, and stops before an end token."""
     token = 0
     for index in range(count):
-        token = choose(generator.step(token) if index else generator.prefill(prompt))
+        logits = generator.step(token) if index else generator.prefill(prompt)
+        if not np.isfinite(logits.max()):
+            raise InputError(f"the logits are NaN or infinite after {len(prompt) + index} tokens; float16 may overflow")
+        token = choose(logits)
         if token in end_tokens:
             return
         yield token

@@ -6,10 +6,9 @@
 from __future__ import annotations
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from ort_attention.builder import Builder
-from ort_attention.graphs import tidy
+from ort_attention.graphs import inline_functions, tidy
 from ort_attention.library import DOMAIN, OPSET
 from ort_attention.operators import LENGTH_INPUT, our_nodes
 from ort_attention.rewrite.contrib import move_contrib_nodes
@@ -25,8 +24,7 @@ __all__ = ["Layer", "Report", "rewrite_model"]
 
 def _simplify(model: ir.Model) -> None:
     """A layer may be spread over local functions or pass through sequences, and so may the shapes that reach it."""
-    if model.functions:
-        InlinePass()(model)
+    inline_functions(model)
     for build in list(map(Builder.of(model).within, model.graphs())):
         if replacements := spell_out_sequences(build):
             cleanup.replace(build, replacements)

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
 from ort_attention.builder import Builder
 from ort_attention.errors import InputError
-from ort_attention.graphs import tidy
+from ort_attention.graphs import inline_functions, tidy
 from ort_attention.library import DOMAIN
 from ort_attention.operators import our_nodes
 from ort_attention.stamp import check_opset, remove_stamp
@@ -36,7 +35,7 @@ def unfuse_model(model: ir.Model) -> None:
     """
     check_opset(model)
     if any(node.domain == DOMAIN for function in model.functions.values() for node in function.all_nodes()):
-        passes.InlinePass()(model)  # attributes may be the caller's
+        inline_functions(model)  # attributes may be the caller's
     if nodes := our_nodes(model):
         _raise_opset(model, max(map(_opset_needed, nodes)))
         build = Builder.of(model)

@@ -57,6 +57,9 @@ def verify_models(
             result.checks += checks
         if inputs is None or is_rewrite:
             _MadeUpCalls(judge, pair, result, progress).run()
+        if limit != Limit.LAYERS and judge.unanswered and any(check.scope == judge.scope for check in result.checks):
+            names = ", ".join(map(repr, sorted(judge.unanswered)[:5]))
+            result.note(f"not compared, because the first model gives only NaN or no tensor there: {names}")
 
     # The scales of a quantised cache fit the real activations, not noise.
     same_cache = quantised_presents(Signature(models[0])) == quantised_presents(Signature(models[1]))
@@ -96,7 +99,9 @@ def _both_load(judge: Judge, result: Verification, is_rewrite: bool) -> bool:
         result.note(f"nothing here can run the first model: {error}")
     elif error := judge.candidate.load_error:
         found = Difference(math.inf, "", f"the second model does not load: {error}")
-        if is_rewrite and judge.scope == "model" and not isinstance(judge.original, ReferenceRunner):
+        if isinstance(judge.original, ReferenceRunner):
+            result.note(f"ONNX Runtime loads neither model: {judge.plain.load_error}")
+        elif judge.scope == "model" and (is_rewrite or result.checks):
             result.checks.append(Check.of(judge.scope, "loading", found, judge.tolerance))
         else:
             result.note(str(found.detail))
@@ -125,7 +130,8 @@ class _MadeUpCalls:
         is_first_scope = all(check.scope == self._judge.scope for check in result.checks)
         done = next(filter(None, (list(filter(self._compare, group)) for group in plan.short_steps())), [])
         if not result.checks:
-            result.note(f"no made-up inputs suit the first model ({self._judge.refusal}); pass some with --inputs")
+            refusal = self._judge.refusal or "it gives no numbers to compare"
+            result.note(f"no made-up inputs suit the first model ({refusal}); pass some with --inputs")
         if not done or result.failures or not plan.is_text(done[0]):
             return
         done += self._first_accepted([plan.single_token()])

@@ -63,6 +63,10 @@ class Difference:
     detail: str | None = None  # set where no number describes it
 
 
+def has_answer(expected: np.ndarray) -> bool:
+    return expected.dtype.kind in "OUS" or not expected.size or not np.isnan(expected).all()
+
+
 def largest_difference(expected: Arrays, actual: Arrays, real: list[np.ndarray]) -> Difference | None:
     """None if there was nothing to compare. `real` holds [batch, tokens] masks of the positions that count."""
     differences = [_difference(name, values, actual.get(name), real) for name, values in expected.items()]

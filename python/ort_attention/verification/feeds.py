@@ -62,6 +62,9 @@ def given_feeds(signature: Signature, arrays: Arrays) -> Feeds:
     """Checks the user's own inputs, and reads the padding from their mask."""
     if missing := [entry.name for entry in signature.inputs if entry.name not in arrays]:
         raise InputError(f"the inputs file lacks {', '.join(map(repr, missing[:5]))}; it has {sorted(arrays)[:8]}")
+    for entry in signature.inputs:
+        if entry.dims and (rank := arrays[entry.name].ndim) != len(entry.dims):
+            raise InputError(f"the given '{entry.name}' has {rank} axes, but the model takes {list(entry.dims)}")
     real = []
     if (mask := signature.find(Role.MASK)) and arrays[mask.name].ndim == 2 and arrays[mask.name].dtype.kind in "biu":
         keep = (arrays[mask.name] != 0) ^ _hides_where_true(mask)

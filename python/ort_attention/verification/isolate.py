@@ -11,11 +11,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
 from ort_attention.builder import Builder
 from ort_attention.files.tensors import same_content
-from ort_attention.graphs import attribute, constant_of, tidy
+from ort_attention.graphs import attribute, constant_of, inline_functions, tidy
 
 _NOISE_ROWS = 61
 _NOISE_TABLES = 4  # of each width, so that Q, K and V differ
@@ -37,8 +36,7 @@ def isolate_layers(*originals: ir.Model) -> list[ir.Model] | None:
     """None if the models share no projection."""
     models = [model.clone() for model in originals]
     for model in models:
-        if model.functions:
-            passes.InlinePass()(model)
+        inline_functions(model)
     found = [_projections(model) for model in models]
     names = [name for name, first in found[0].items() if all(_same(first, other.get(name)) for other in found[1:])]
     if not names or min(model.opset_imports.get("", 0) for model in models) < 11:

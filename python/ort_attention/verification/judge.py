@@ -16,6 +16,7 @@ from ort_attention.verification.compare import (
     Difference,
     Limit,
     default_tolerance,
+    has_answer,
     largest_difference,
     precisions,
 )
@@ -39,7 +40,8 @@ class Judge:
         # ONNX Runtime loads hardly any bfloat16 graph on the CPU.
         self._wide = Runner(original, widen=True), Runner(candidate, widen=True)
         evaluator = ReferenceRunner(original) if weight_bytes(original) < _EVALUATOR_BYTES else None
-        self.original = _first_loaded(Runner(original), self._wide[0] if len(first) > 1 else None, evaluator)
+        self.plain = Runner(original)
+        self.original = _first_loaded(self.plain, self._wide[0] if len(first) > 1 else None, evaluator)
         may_widen = "bfloat16" in second or self.original is self._wide[0]
         self.candidate = _first_loaded(Runner(candidate, optimize=self._whole), self._wide[1] if may_widen else None)
         self._optimized = Runner(original, optimize=True)
@@ -54,12 +56,14 @@ class Judge:
         self.ignored = quantised_presents(self.original.signature) | quantised_presents(self.candidate.signature)
         self._in_place = is_safe_in_place(candidate) and _can_run_both_ways(self.candidate.signature)
         self.refusal = ""  # the first reason that the original gave for not running
+        self.unanswered = set(self.original.signature.outputs) - self.ignored  # so far only NaN, or no tensor
         self.output_bytes = 0  # of the original's last answer
 
     def compare(self, feeds: Feeds, *, in_place_too: bool) -> list[Check]:
         """Empty if the original gives no answer to compare with."""
         expected = self._try(self.original, feeds) or self._try(self._evaluator, feeds)
         self.output_bytes = sum(array.nbytes for array in expected.values())
+        self.unanswered -= {name for name in self.unanswered & expected.keys() if has_answer(expected[name])}
         if not expected:
             return []
         checks = []
@@ -102,8 +106,11 @@ class Judge:
         if optimized and (noise := largest_difference(expected, optimized, feeds.real)):
             yield found, min(_NOISE_FACTOR * noise.error, self._most)
         # In 16 bits, rounding alone can send a token to another expert. Float32 copies tell that from a fault.
-        if self._is_half and math.isfinite(found.error) and not self._wide[1].load_error:
-            wide = self._wide[1].run(feeds.arrays, in_place=in_place)
+        if self._is_half and math.isfinite(found.error):
+            try:
+                wide = self._wide[1].run(feeds.arrays, in_place=in_place)
+            except RunError:
+                return
             yield largest_difference(self._try(self._wide[0], feeds), wide, feeds.real), self.tolerance / 2
 
 
