@@ -9,6 +9,7 @@ from onnx import helper
 from models.decoder import DecoderConfig, build_decoder
 from models.rotary import build_rotary
 from ort_attention.errors import InputError
+from ort_attention.graphs import tidy
 from ort_attention.library import DOMAIN
 from ort_attention.operators import LENGTH_INPUT
 from ort_attention.rewrite import rewrite_model
@@ -230,6 +231,7 @@ def test_a_router_is_not_attention():
 
 def test_a_model_that_is_left_alone_does_not_change():
     model = Decoder(rotate=lambda g, x: x, masked=lambda g, s: g.Where(g.visible(), g.Relu(s), LOWEST)).model()
+    tidy(model)
     fused, report = rewritten(model)
     assert not report.changed
     assert ir.to_proto(fused) == ir.to_proto(model.clone())

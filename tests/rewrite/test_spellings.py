@@ -6,10 +6,9 @@ from onnx import helper
 
 from tests.rewrite.compare import STEPS, check_decoder, operators
 from tests.rewrite.graphs import FLOAT, LOWEST, Decoder
-from tests.rewrite.test_twists import FLOAT16, also, from_table, with_sink
+from tests.rewrite.test_twists import FLOAT16, also, from_table, softmax_in_parts, with_sink
 
 LLAMA = {"rotary", "head repetition", "cache", "scale", "causal", "padding"}
-END = 2**62
 
 
 def rotate_split(g, x):
@@ -23,6 +22,18 @@ def rotate_as_complex(g, x):
     cos, sin = g.halves(g.cos)[0], g.halves(g.sin)[0]
     parts = g.Sub(g.Mul(real, cos), g.Mul(imaginary, sin)), g.Add(g.Mul(real, sin), g.Mul(imaginary, cos))
     return g.Reshape(g.Concat(*(g.Unsqueeze(part, [-1]) for part in parts), axis=-1), [0, 0, 0, -1])
+
+
+def rotate_by_assignment(g, x):
+    """out[..., 0::2] = ... and out[..., 1::2] = ..., as dynamo exports them."""
+    even, odd = (g.Slice(x, [first], [8], [3], [2]) for first in (0, 1))
+    cos, sin = g.halves(g.cos)[0], g.halves(g.sin)[0]
+    parts = g.Sub(g.Mul(even, cos), g.Mul(odd, sin)), g.Add(g.Mul(even, sin), g.Mul(odd, cos))
+    result, order = g.Expand(0.0, g.Shape(x)), [3, 1, 2, 0]
+    for first, part in enumerate(parts):
+        old, new = (g.Transpose(each, perm=order) for each in (result, part))
+        result = g.Transpose(g.ScatterND(old, np.arange(first, 8, 2)[:, None], new), perm=order)
+    return result
 
 
 def rotate_partly(g, x):
@@ -120,6 +131,11 @@ def arithmetic_mask(g, scores):
     return g.Add(g.Sub(scores, g.Mul(g.Cast(g.Greater(g.columns, g.rows), to=FLOAT), 1e9)), padding)
 
 
+def multiplied_mask(g, scores):
+    keep = g.Cast(g.visible(), to=FLOAT)
+    return g.Add(g.Mul(scores, keep), g.Mul(g.Sub(1.0, keep), -1e4))
+
+
 def alibi(g):
     return g.Mul(g.Cast(g.lag(), to=FLOAT), -(2.0 ** -np.arange(1, 5)).reshape(4, 1, 1))
 
@@ -147,6 +163,7 @@ SPELLINGS = {
     "one_kv_head": ({"kv_heads": 1}, ""),
     "rotation_by_halves": ({"rotate": rotate_split}, ""),
     "rotation_as_complex_product": ({"rotate": rotate_as_complex}, ""),
+    "rotation_by_assignment": ({"rotate": rotate_by_assignment}, ""),
     "rotation_by_gather_and_signs": (
         {"swap": lambda g, x: g.Mul(g.Gather(x, np.roll(np.arange(8), 4), axis=-1), np.repeat([-1.0, 1.0], 4))},
         "",
@@ -223,6 +240,13 @@ SPELLINGS = {
         "",
     ),
     "arithmetic_mask": ({"masked": arithmetic_mask}, ""),
+    "scores_times_the_mask": ({"masked": multiplied_mask}, ""),
+    "softmax_in_parts": (softmax_in_parts(lambda g, e: g.ReduceSum(e, [-1])), ""),
+    "softmax_in_parts_with_its_axis_restored": (
+        softmax_in_parts(lambda g, e: g.Unsqueeze(g.ReduceSum(e, [3], keepdims=0), [3])),
+        "",
+    ),
+    "weights_read_by_a_dead_node": ({"mix": lambda g, w, v: (g.ReduceMean(w, [1]), g.MatMul(w, v))[1]}, ""),
     "mask_from_a_table": ({"rule": lambda g: from_table(g, np.tri(256, dtype=bool))}, ""),
     "sum_of_masks_clamped": ({"masked": lambda g, s: g.Max(Decoder.masked(g, s), LOWEST)}, ""),
     "guard_on_the_scores": (

@@ -110,6 +110,14 @@ def second_reader(step, name):
     return {step: changed}
 
 
+def softmax_in_parts(divisor):
+    def softmax(g, scores):
+        powers = g.Exp(g.Sub(scores, g.ReduceMax(scores, [-1])))
+        return g.Div(powers, divisor(g, powers))
+
+    return {"softmax": softmax}
+
+
 def rotate_after_the_cache(g, x):
     angles = g.Mul(g.Cast(g.Unsqueeze(g.columns, [1]), to=FLOAT), np.linspace(1, 0.1, 4))
     cos, sin = g.tables(angles)
@@ -126,6 +134,7 @@ TWISTS = {
         None,
     ),
     "mask_multiplies": ({"masked": lambda g, s: g.Mul(s, g.Cast(g.visible(), to=FLOAT))}, None),
+    "visible_scores_multiplied": ({"scale": lambda g, s: g.Mul(s, g.Cast(g.Less(g.lag(), 400), to=FLOAT))}, None),
     "hidden_scores_become_zero": ({"masked": lambda g, s: g.Where(g.visible(), s, 0.0)}, None),
     "relu_on_scores": ({"scale": lambda g, s: g.Relu(s)}, None),
     "scores_clipped": ({"scale": lambda g, s: g.Clip(s, -1.0, 1.0)}, None),
@@ -252,6 +261,12 @@ def test_a_twisted_layer_keeps_its_answers(name):
 def test_padding_tokens_stay_exact_where_a_later_layer_reads_them(changes):
     _, report = check_decoder(Decoder(layers=2, **changes).model())
     assert "bias" in report.layers[0].absorbed
+
+
+def test_a_sum_that_is_put_back_on_another_axis_is_no_softmax():
+    changes = softmax_in_parts(lambda g, e: g.Unsqueeze(g.ReduceSum(e, [3], keepdims=0), [2]))
+    _, report = check_decoder(Decoder(has_cache=False, **changes).model(), padded=False)
+    assert not [layer for layer in report.fused if layer.kind == "attention"]
 
 
 def test_padding_tokens_can_be_kept_exact_for_a_model_that_mixes_tokens():

@@ -15,7 +15,7 @@ from ort_attention.rewrite.contrib import move_contrib_nodes
 from ort_attention.rewrite.fuser import fuse_graph
 from ort_attention.rewrite.in_place import judge_in_place
 from ort_attention.rewrite.report import Layer, Refusal, Report
-from ort_attention.rewrite.sequences import spell_out_sequences
+from ort_attention.rewrite.respelling import respell
 from ort_attention.rewrite.static_cache import make_static
 from ort_attention.rewrite.writing import cleanup
 
@@ -26,9 +26,9 @@ def _simplify(model: ir.Model) -> None:
     """A layer may be spread over local functions or pass through sequences, and so may the shapes that reach it."""
     inline_functions(model)
     for build in list(map(Builder.of(model).within, model.graphs())):
-        if replacements := spell_out_sequences(build):
+        if replacements := respell(build):
             cleanup.replace(build, replacements)
-            tidy(model)
+    tidy(model)  # a dead node would count as a second reader
 
 
 def rewrite_model(model: ir.Model, *, static_cache: bool = False, exact_padding: bool = False) -> Report:

@@ -39,7 +39,7 @@ class Block:
     scale: float = 1.0
     softcap: float = 0.0
     terms: list[Term] = field(default_factory=list)  # added to the scores
-    zeroed: list[Term] = field(default_factory=list)  # conditions under which weights are set to zero
+    zeroed: list[Term] = field(default_factory=list)  # conditions under which scores or weights are set to zero
     sinks: Array | None = None
     types: set[ir.DataType] = field(default_factory=set)  # that the scores and weights pass through
     scores_output: tuple[ir.Value, int] | None = None  # a value that needs them, and the `qk_output` that gives it

@@ -58,7 +58,7 @@ def find_attention(
     if exact_padding and (mask.pattern.skips_padding or mask.bias):
         mask = Mask(Pattern(), tuple(block.terms))
     if not all(masks.is_redundant(block, mask.pattern, zeroed) for zeroed in block.zeroed):
-        raise Refusal("weights of visible keys are changed after the Softmax", "mask the scores before it instead")
+        raise Refusal("the scores or weights of visible keys are changed", "mask by adding to the scores instead")
     output = next(
         output.layout
         for output in find_outputs(context, block)

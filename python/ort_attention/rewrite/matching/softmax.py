@@ -63,6 +63,7 @@ class _Scores:
     factor: float = 1.0
     softcap: float = 0.0
     terms: tuple[Term, ...] = ()
+    zeroed: tuple[Term, ...] = ()
     nodes: tuple[ir.Node, ...] = ()
 
 
@@ -176,6 +177,12 @@ class _Reader:
                 if is_whole(inputs[side]):
                     other = view.operand(inputs[1 - side])
                     yield self._with_term(onto(inputs[side], signs[side]), other, signs[1 - side] * signs[side], node)
+        elif op(node) == "Mul" and state.terms:  # as in scores * mask - 1e4 * (1 - mask)
+            for scores, factor in (inputs, inputs[::-1]):
+                if is_whole(scores) and not survey.facts[factor].opaque:
+                    changed = self._term(view.operand(self._is_not_one(factor)), node, view)
+                    if "key" in changed.axes:
+                        yield replace(onto(scores), zeroed=(*state.zeroed, changed))
         elif op(node) == "Where":
             for side in (1, 2):
                 fill = survey.scalar(inputs[3 - side])
@@ -236,9 +243,12 @@ class _Reader:
         if op(node) == "Where" and inputs[1] is weights and self.survey.scalar(inputs[2]) == 0:
             return build("Not", inputs[0])
         if op(node) == "Mul" and inputs.count(weights) == 1:
-            factor = inputs[1 - inputs.index(weights)]
-            return build("Not", build("Equal", factor, build.constant(1, self.survey.dtype(factor))))
+            return self._is_not_one(inputs[1 - inputs.index(weights)])
         return None
+
+    def _is_not_one(self, factor: ir.Value) -> ir.Value:
+        build = self.context.build
+        return build("Not", build("Equal", factor, build.constant(1, self.survey.dtype(factor))))
 
     def _drop_sink(self, view: View, node: ir.Node) -> View | None:
         kept = [each for each in node.outputs if each.uses() or each.is_graph_output()]
@@ -324,7 +334,7 @@ class _Reader:
             scale=scores.factor * first.factor,
             softcap=scores.softcap,
             terms=list(scores.terms),
-            zeroed=self.zeroed,
+            zeroed=[*scores.zeroed, *self.zeroed],
             sinks=None if self.sink_column is None else self._read_sinks(self.sink_column),
             types={self.survey.dtype(node.outputs[0]) for node in (*scores.nodes, *self.carriers)},
         )

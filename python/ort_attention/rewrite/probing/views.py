@@ -17,11 +17,11 @@ import onnx_ir as ir
 from ort_attention.graphs import attribute, op, operands
 from ort_attention.rewrite.probing.kernels import slices_of
 from ort_attention.rewrite.probing.probe import Probe
-from ort_attention.rewrite.probing.survey import Dim
+from ort_attention.rewrite.probing.survey import Dim, static
 
 Array = np.ndarray
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout")
-_CUTS = ("Slice", "Split", "Concat", "Gather", "GatherND", "Tile")
+_CUTS = ("Slice", "Split", "Concat", "Gather", "GatherND", "ScatterND", "Tile")
 
 
 class Frame:
@@ -166,6 +166,8 @@ def pull(view: View, *, cut_tokens: bool = False) -> list[tuple[View, Array]]:
 
     if op(node) == "Concat":
         return _pull_concat(view, node) if len(node.inputs) == 1 or may_cut(attribute(node, "axis")) else []
+    if op(node) == "ScatterND":
+        return _pull_scatter(view, node) if may_cut(0) else []
     if not all(frame.probes[0].facts[value].from_shapes for value in operands(node)[1:]):
         return []
     if op(node) in ("Gather", "GatherND"):
@@ -222,14 +224,35 @@ def _pull_concat(view: View, node: ir.Node) -> list[tuple[View, Array]]:
     return parts
 
 
+def _fixed_indices(frame: Frame, indices: ir.Value) -> Array | None:
+    """Their data, if it is the same at every size."""
+    if not frame.probes[0].facts[indices].from_shapes or len({probe.shape(indices) for probe in frame.probes}) > 1:
+        return None
+    table, *others = (probe.data(indices) for probe in frame.probes)
+    return table if all(np.array_equal(table, other) for other in others) else None
+
+
+def _pull_scatter(view: View, node: ir.Node) -> list[tuple[View, Array]]:
+    """A ScatterND that replaces fixed rows of the first axis, which is how an assignment to a slice is exported."""
+    source, indices, updates = operands(node)
+    dims, size = view.frame.dims(indices), static(view.dims[0])
+    if not size or len(dims) != 2 or max(dims[1]) != 1 or attribute(node, "reduction", "none") != "none":
+        return []
+    rows = _fixed_indices(view.frame, indices)
+    if rows is None or len(np.unique(rows % size)) != len(rows):
+        return []
+    update_of = np.full(size, -1)
+    update_of[rows[:, 0] % size] = np.arange(len(rows))
+    chosen = update_of[view.at[0]]
+    parts = ((updates, np.maximum(chosen, 0), chosen >= 0), (source, view.at[0], chosen < 0))
+    return [(view.moved(value, 0, row), where) for value, row, where in parts if where.any()]
+
+
 def _pull_gather(view: View, node: ir.Node, cut_tokens: bool) -> View | None:
     """A Gather or GatherND whose indices are the same at every size."""
     frame = view.frame
     source, indices = operands(node)
-    if attribute(node, "batch_dims", 0) or len({probe.shape(indices) for probe in frame.probes}) > 1:
-        return None
-    table, *others = (probe.data(indices) for probe in frame.probes)
-    if not all(np.array_equal(table, other) for other in others):
+    if attribute(node, "batch_dims", 0) or (table := _fixed_indices(frame, indices)) is None:
         return None
     table = table if op(node) == "GatherND" else table[..., None]
     axis = attribute(node, "axis", 0) % len(frame.dims(source))

@@ -1,4 +1,4 @@
-"""Spells out the sequences that exporters make for split, unbind and stack, so that only tensors need following."""
+"""Respells what the matchers would not follow: the sequences of split, unbind and stack, and a Softmax in parts."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _part(build: Builder, split: ir.Node, index: int) -> ir.Value | None:
     return build("Slice", source, [sum(sizes[:index])], [sum(sizes[: index + 1])], [axis])
 
 
-def _as_tensor_operators(build: Builder, node: ir.Node) -> ir.Value | None:
+def _without_sequences(build: Builder, node: ir.Node) -> ir.Value | None:
     listed = made_by(node.inputs[0], "SequenceConstruct")
     if op(node) == "ConcatFromSequence":
         axes = [attribute(node, "axis")] * attribute(node, "new_axis", 0)
@@ -38,7 +38,29 @@ def _as_tensor_operators(build: Builder, node: ir.Node) -> ir.Value | None:
     return None if split is None else _part(build, split, index)
 
 
-def spell_out_sequences(build: Builder) -> dict[ir.Value, ir.Value]:
-    """Replacements for the tensors that `build.graph` takes from sequences of known make."""
-    nodes = [node for node in build.graph if op(node) in ("ConcatFromSequence", "SequenceAt")]
-    return {node.outputs[0]: new for node in nodes if (new := _as_tensor_operators(build, node)) is not None}
+def _axes(node: ir.Node) -> list[int] | int | None:
+    return list(attribute(node, "axes", ())) or _numbers(optional_input(node, 1))
+
+
+def _as_softmax(build: Builder, node: ir.Node) -> ir.Value | None:
+    """exp(x) over its sum along one axis."""
+    power, divisor = made_by(node.inputs[0], "Exp"), node.inputs[1]
+    restored = made_by(divisor, "Unsqueeze")
+    total = made_by(restored.inputs[0] if restored else divisor, "ReduceSum")
+    if power is None or total is None or total.inputs[0] is not node.inputs[0]:
+        return None
+    axes, keeps_axis = _axes(total), bool(attribute(total, "keepdims", 1))
+    lines_up = (not keeps_axis and _axes(restored) == axes) if restored else keeps_axis
+    # Before opset 13, Softmax also runs over all later axes.
+    if not lines_up or not isinstance(axes, list) or len(axes) != 1 or (build.opset < 13 and axes != [-1]):
+        return None
+    return build.unshared("Softmax", operands(power)[0], axis=axes[0])
+
+
+_RULES = {"ConcatFromSequence": _without_sequences, "SequenceAt": _without_sequences, "Div": _as_softmax}
+
+
+def respell(build: Builder) -> dict[ir.Value, ir.Value]:
+    """Replacements for values of `build.graph`."""
+    nodes = [node for node in build.graph if op(node) in _RULES]
+    return {node.outputs[0]: new for node in nodes if (new := _RULES[op(node)](build, node)) is not None}
