@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 VERSION_KEY = "ort_attention.version"
 IN_PLACE_KEY = "ort_attention.safe_in_place"
+# A model that ONNX Runtime has optimised and saved imports every custom domain of the process at this version.
+_ANY_OPSET = 1000
 
 
 def stamp(model: ir.Model, *, safe_in_place: bool) -> None:
@@ -30,7 +32,7 @@ def is_safe_in_place(model: ir.Model) -> bool:
 
 
 def check_opset(model: ir.Model, subject: str = "the model") -> None:
-    if (opset := model.opset_imports.get(DOMAIN, OPSET)) > OPSET:
+    if (opset := model.opset_imports.get(DOMAIN, OPSET)) > OPSET and opset != _ANY_OPSET:
         writer = model.metadata_props.get(VERSION_KEY)
         raise InputError(
             f"{subject} uses opset {opset} of {DOMAIN}, and this ort-attention knows opset {OPSET}; "

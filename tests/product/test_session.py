@@ -53,6 +53,15 @@ def test_one_options_object_serves_several_sessions(tmp_path):
         np.testing.assert_allclose(session.run(["logits"], prompt_feeds(session))[0], logits_of(first), atol=1e-4)
 
 
+def test_a_model_that_onnxruntime_optimised_and_saved_is_not_from_a_later_release(command, exported, tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(saved := tmp_path / "optimised.onnx")
+    ort_attention.InferenceSession(exported, options, verify=False)
+    assert command("verify", exported, saved).status == 0
+    assert command("unfuse", saved, "-o", tmp_path / "standard.onnx").status == 0
+
+
 def test_fuse_leaves_its_argument_alone():
     model = decoder()
     before = ir.to_proto(model)

@@ -14,7 +14,7 @@ from ort_attention.library import DOMAIN
 from ort_attention.operators import LENGTH_INPUT
 from ort_attention.rewrite import rewrite_model
 from ort_attention.rewrite.probing.probe import Probe
-from tests.rewrite.compare import STEPS, check_decoder, check_on, decoder_feeds, operators, rewritten
+from tests.rewrite.compare import STEPS, check_decoder, check_on, decoder_feeds, open_session, operators, rewritten, run
 from tests.rewrite.graphs import BOOL, FLOAT, INT64, LOWEST, Decoder, Graph
 from tests.rewrite.test_spellings import alibi, rotate_as_complex, rotate_partly, rotate_split, tables_by_slicing
 from tests.rewrite.test_twists import also, from_table
@@ -104,6 +104,20 @@ def test_tokens_before_the_batch():
     model = cross_attention(["queries", "batch", 16], ["keys", "batch", 16], order=(1, 2, 0, 3))
     _, report = check_on(model, [random_feeds(model, batch=b, queries=3, keys=6) for b in (1, 4)])
     assert report.layers[0].fused
+
+
+def test_float16_with_the_tokens_before_the_batch_survives_the_optimiser():
+    """As torch.nn.MultiheadAttention is exported. A failure is a crash in ONNX Runtime."""
+    g, half = Graph(), ir.DataType.FLOAT16
+    x = g.Transpose(g.input("x", half, ["batch", "tokens", 16]), perm=[1, 0, 2])
+    q = g.Transpose(g.Reshape(g.MatMul(x, g.weight(16, 16).astype(np.float16)), [0, 0, 2, 8]), perm=[1, 2, 0, 3])
+    mixed = g.MatMul(g.Softmax(g.MatMul(q, g.Transpose(q, perm=[0, 1, 3, 2]))), q)
+    rows = g.Reshape(g.Transpose(mixed, perm=[2, 0, 1, 3]), [0, 0, 16])
+    g.output(g.MatMul(rows, g.weight(16, 16).astype(np.float16)), "y", dtype=half)
+    feeds = {"x": np.random.default_rng(0).standard_normal((2, 5, 16)).astype(np.float16) / 2}
+    fused, _ = check_on(g.model(), [feeds], tolerance=5e-3)
+    plain, optimised = (run(open_session(fused, optimize), feeds)["y"] for optimize in (False, True))
+    np.testing.assert_allclose(optimised, plain, atol=5e-3)
 
 
 def test_dimensions_without_names():

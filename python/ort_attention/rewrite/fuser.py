@@ -144,6 +144,7 @@ class _Fuser:
                 self.model, [*self.nodes, *build.nodes], tensors.lengths, self.replacements, caches
             )
             cleanup.replace(build, self.replacements)
+            cleanup.shield_projections(build)
             tidy(self.model)
         else:
             remove_nodes(build.nodes)

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_attention.builder import Builder
-from ort_attention.graphs import ancestry, data_needs, made_by, op, operands, readers
+from ort_attention.graphs import ancestry, attribute, constant_of, data_needs, made_by, op, operands, readers
 from ort_attention.rewrite.probing.shapes import Unknown
 from ort_attention.rewrite.writing.lengths import Lengths
 
@@ -107,3 +107,17 @@ def replace(build: Builder, replacements: Replacements) -> None:
         elif new.shape is None and old.shape is not None:
             new.type, new.shape = old.type, old.shape
         old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def shield_projections(build: Builder) -> None:
+    """Puts a Reshape that copies nothing between a float16 projection and a Transpose of its batch axis.
+
+    Without it ONNX Runtime 1.32 crashes while it optimises the pair for the CPU, unless it finds more to change in
+    the same pass. The attention that was just replaced may have been that.
+    """
+    for node in list(build.graph):
+        source = made_by(node.inputs[0], "Transpose") if op(node) == "MatMul" else None
+        if source is None or (weight := constant_of(node.inputs[1])) is None or weight.dtype != ir.DataType.FLOAT16:
+            continue
+        if len(order := attribute(source, "perm", ())) > 2 and order[0] == 1:
+            node.replace_input_with(0, build("Reshape", source.outputs[0], [0] * len(order)))
