@@ -12,7 +12,7 @@ import onnxruntime
 import ort_attention
 from models.decoder import DecoderConfig, build_decoder
 
-CORPUS = Path(__file__).parents[3] / "shared" / "corpus"
+CORPUS = Path(__file__).resolve().parents[3] / "shared" / "corpus"
 # Its matrices are large enough to be streamed.
 WIDE = DecoderConfig(layers=1, hidden=128, head_size=32, intermediate=256)
 

@@ -1,15 +1,14 @@
 """Real exports of many families, by four exporters."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 import pytest
 
+from tests.product.samples import CORPUS
 from tests.rewrite.compare import STEPS, check_decoder, check_on, operators, rewritten
 
-CORPUS = Path(__file__).resolve().parents[3] / "shared" / "corpus"
 MANIFEST = json.loads((CORPUS / "manifest.json").read_text()) if CORPUS.is_dir() else {}
 pytestmark = pytest.mark.skipif(not MANIFEST, reason=f"no corpus of exports at {CORPUS}")
 

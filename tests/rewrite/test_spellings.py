@@ -119,6 +119,12 @@ def batched_products(g, q, k, v):
     return g.merge_heads(unfold(g.MatMul(g.Softmax(fold(g.masked(unfold(scores)))), fold(v))))
 
 
+def products_with_the_tokens_first(g, q, k):
+    """What ONNX Runtime's optimiser makes of a Transpose of the batch axis."""
+    q, k = (g.Transpose(each, perm=[2, 0, 1, 3]) for each in (q, k))
+    return g.FusedMatMul(q, k, transBatchA=1, transBatchB=1, transB=1, alpha=0.3, domain="com.microsoft")
+
+
 def safe_softmax(g, scores):
     """How torch decomposes scaled_dot_product_attention's guard against rows with no key."""
     finite = g.Cast(g.Not(g.Equal(scores, -np.inf)), to=7)
@@ -227,6 +233,7 @@ SPELLINGS = {
         {"scores": lambda g, q, k: g.FusedMatMul(q, k, transB=1, alpha=0.3, domain="com.microsoft")},
         "",
     ),
+    "fused_matmul_with_the_tokens_first": ({"scores": products_with_the_tokens_first}, ""),
     "keys_times_queries": (
         {
             "scores": lambda g, q, k: g.Transpose(

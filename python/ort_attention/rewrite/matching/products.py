@@ -46,7 +46,12 @@ def _spelled_out(letters: str, rank: int) -> tuple[Hashable, ...]:
 def read_product(frame: Frame, node: ir.Node) -> Product | None:
     values = (*operands(node), node.outputs[0])
     first, second = ("ki" if attribute(node, "transA") else "ik"), ("jk" if attribute(node, "transB") else "kj")
-    equation = attribute(node, "equation", f"...{first},...{second}->...ij")
+    # With FusedMatMul's transBatch, the batch axes lie between the other two.
+    first, second = (
+        "...".join(pair) if attribute(node, f"transBatch{name}") else f"...{pair}"
+        for name, pair in zip("AB", (first, second), strict=True)
+    )
+    equation = attribute(node, "equation", f"{first},{second}->...ij")
     parts = equation.replace(" ", "").replace("->", ",").split(",")
     if op(node) not in PRODUCTS or len(values) != 3 or len(parts) != 3:
         return None

@@ -113,12 +113,12 @@ def _gather(probe: Probe, node: ir.Node) -> list[Shape]:
 
 
 def _matmul(probe: Probe, node: ir.Node) -> list[Shape]:
-    a, b = (
-        (*shape[:-2], shape[-1], shape[-2]) if attribute(node, f"trans{name}", 0) else shape
-        for name, shape in zip("AB", _shapes(probe, node), strict=False)
-    )
-    if attribute(node, "transBatchA", 0) or attribute(node, "transBatchB", 0):
-        return []
+    def oriented(name: str, shape: Shape) -> Shape:
+        if attribute(node, f"transBatch{name}"):
+            shape = (*shape[1:-1], shape[0], shape[-1])
+        return (*shape[:-2], shape[-1], shape[-2]) if attribute(node, f"trans{name}") else shape
+
+    a, b = map(oriented, "AB", _shapes(probe, node))
     if a[-1] != b[-2:][0]:
         raise ValueError("the inner sizes of a MatMul differ")
     return [_broadcast(a[:-2], b[:-2]) + a[-2:-1] + (b[-1:] if len(b) > 1 else ())]
