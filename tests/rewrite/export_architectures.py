@@ -41,6 +41,9 @@ LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": 
 MIXED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 IMAGE = {"image_size": 32, "patch_size": 8}
 
+LIKE_LLAMA = ("apertus", "ernie4_5", "exaone4", "glm4", "granite", "nanochat", "nemotron", "smollm3", "starcoder2")
+LIKE_BERT = ("albert", "convbert", "electra", "eurobert", "mobilebert", "nomic_bert", "roberta", "xlm")
+
 # name: (model type, task, what differs from TINY)
 DECODER, ENCODER, TRANSLATOR = "text-generation-with-past", "feature-extraction", "text2text-generation-with-past"
 ARCHITECTURES = {
@@ -79,6 +82,8 @@ ARCHITECTURES = {
         "t5": ("t5", TRANSLATOR, {"d_kv": 16, "d_ff": 96, "num_decoder_layers": 2, "decoder_start_token_id": 0}),
     },
     "dynamo": {
+        **{name: (name, DECODER, GROUPED) for name in LIKE_LLAMA},
+        **{name: (name, ENCODER, {}) for name in LIKE_BERT},
         "bloom": ("bloom", DECODER, {}),
         "falcon": ("falcon", DECODER, {}),
         "gpt2": ("gpt2", DECODER, {}),
