@@ -1,3 +1,5 @@
+import contextlib
+import json
 import os
 import shutil
 import signal
@@ -93,6 +95,20 @@ def test_a_mistake_exits_2_without_a_traceback(command, exported, tmp_path, argu
 def test_an_error_is_json_too(command, tmp_path):
     assert "does not exist" in command("verify", tmp_path / "a", tmp_path / "b", "--json").json["error"]
     assert "--output" in command("fuse", tmp_path, "--json").json["error"]
+
+
+def test_progress_goes_to_a_terminal_and_json_stays_clean(exported, tmp_path):
+    screen, device = os.openpty()
+    arguments = [sys.executable, "-m", "ort_attention", "fuse", exported, "-o", tmp_path, "--no-verify", "--json"]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=device, env=os.environ | {"TERM": "xterm"}) as run:
+        os.close(device)
+        shown = b""
+        with contextlib.suppress(OSError):  # how a terminal says that its program has ended
+            while chunk := os.read(screen, 4096):
+                shown += chunk
+        assert json.load(run.stdout)["written"]
+    os.close(screen)
+    assert b"writing" in shown
 
 
 def test_a_closed_pipe_is_not_taken_for_a_mismatch(exported, tmp_path):

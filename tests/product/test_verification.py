@@ -162,7 +162,9 @@ def test_a_runtime_that_is_too_old_for_the_model_is_named_as_the_cause():
     model = decoder()
     model.ir_version = 99
     (note,) = ort_attention.fuse(model).verification.notes
-    assert note.startswith("ONNX Runtime loads neither model: Unsupported model IR version: 99")
+    assert note.startswith("ONNX Runtime loads neither model: ")
+    assert "IR version: 99" in note
+    assert "model.cc" not in note
 
 
 def test_the_standard_domain_by_its_other_name():
