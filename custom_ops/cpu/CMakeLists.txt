@@ -13,6 +13,7 @@ function(oa_add_isa name)
     kernels/attention.cc
     kernels/exports.cc
     kernels/narrow.cc
+    kernels/probes.cc
     kernels/results.cc
     kernels/rotary.cc
     kernels/rows.cc

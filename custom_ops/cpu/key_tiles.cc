@@ -4,7 +4,6 @@
 #include <cstring>
 
 namespace oa::cpu {
-
 namespace {
 
 // Every fused model has a key mask, and asking for its type at each key cost decode a tenth of its time.
@@ -17,43 +16,58 @@ int CountUntilZero(const Integers& values, int64_t offset, int most) {
   return values.type == DataType::kInt32 ? count(int32_t{0}) : count(uint8_t{0});
 }
 
+// Where the strand leaves the block of the layout that it begins in.
+int BlockEnd(const BlockLayout& blocks, KeyRange strand) {
+  return static_cast<int>(
+      std::min<int64_t>(strand.end, int64_t{strand.begin / blocks.block_size + 1} * blocks.block_size));
+}
+
 }  // namespace
 
 size_t KeyWalker::MemoryBytes(const AttentionProblem& p) { return p.mask.blocks.rows ? p.mask.blocks.blocks : 0; }
 
-KeyWalker::KeyWalker(const AttentionProblem& p, const Sequence& sequence, const Task& task, char* memory)
+KeyWalker::KeyWalker(const AttentionProblem& p, const Sequence& sequence, const Task& task, TileShape shape,
+                     char* memory)
     : p_(p),
       sequence_(sequence),
       queries_(task.tile),
       listed_(memory),
-      position_(task.keys.begin),
-      end_(task.keys.end) {
-  if (p.mask.blocks.rows && position_ < end_) MarkListedBlocks();
+      max_strands_(shape.strands),
+      share_(shape.keys / shape.strands),
+      strands_{task.keys} {
+  if (p.mask.blocks.rows && task.keys.begin < task.keys.end) MarkListedBlocks(task.keys.end);
+  SkipHidden(strands_[0]);
+  count_ = strands_[0].begin < strands_[0].end;
 }
 
-void KeyWalker::MarkListedBlocks() {
+void KeyWalker::MarkListedBlocks(int end) {
   const BlockLayout& blocks = p_.mask.blocks;
   const int64_t layout = (queries_.kv_head * p_.group() + queries_.member) % blocks.layouts;
   const int block_row = (sequence_.query_position + queries_.first_query) / blocks.block_size;
   const int32_t* offsets = blocks.rows + layout * (blocks.blocks + 1) + block_row;
-  std::memset(listed_, 0, (end_ - 1) / blocks.block_size + 1);
+  std::memset(listed_, 0, (end - 1) / blocks.block_size + 1);
   for (int i = offsets[0]; i < offsets[1]; ++i) listed_[blocks.cols[layout * blocks.width + i]] = 1;
 }
 
-// Skips hidden keys, then returns how many visible ones follow in adjacent rows. It may skip some and return 0.
-int KeyWalker::FindRun(int longest) {
-  int end = end_;
-  if (p_.mask.blocks.rows) {
-    const int size = p_.mask.blocks.block_size, block = position_ / size;
-    end = static_cast<int>(std::min<int64_t>(end, int64_t{block + 1} * size));
-    if (!listed_[block]) position_ = end;
+void KeyWalker::SkipHidden(KeyRange& strand) const {
+  const BlockLayout& blocks = p_.mask.blocks;
+  while (strand.begin < strand.end) {
+    if (blocks.rows && !listed_[strand.begin / blocks.block_size]) {
+      strand.begin = BlockEnd(blocks, strand);
+    } else if (KeyIsUnmasked(p_.mask, queries_.entry, strand.begin)) {
+      return;
+    } else {
+      ++strand.begin;
+    }
   }
-  if (p_.cache.paging.table) end = std::min(end, (position_ | (p_.cache.rows - 1)) + 1);
-  if (!p_.mask.keys) return std::min(end - position_, longest);
+}
 
-  while (position_ < end && !KeyIsUnmasked(p_.mask, queries_.entry, position_)) ++position_;
-  const int64_t offset = queries_.entry * p_.mask.keys_stride + position_;
-  return CountUntilZero(p_.mask.keys, offset, std::min(end - position_, longest));
+// How many visible keys a strand begins with, in adjacent rows.
+int KeyWalker::CountRun(KeyRange strand, int longest) const {
+  int end = p_.mask.blocks.rows ? BlockEnd(p_.mask.blocks, strand) : strand.end;
+  if (p_.cache.paging.table) end = std::min(end, (strand.begin | (p_.cache.rows - 1)) + 1);
+  const int most = std::min(end - strand.begin, longest);
+  return p_.mask.keys ? CountUntilZero(p_.mask.keys, queries_.entry * p_.mask.keys_stride + strand.begin, most) : most;
 }
 
 // Whether the way from one key to the next leaves its page, or skips a block of the layout.
@@ -62,15 +76,18 @@ bool KeyWalker::Jumps(int from, int to) const {
   return p_.mask.blocks.rows && to - from > p_.mask.blocks.block_size;
 }
 
-void KeyWalker::Next(KeyTile& tile, int capacity) {
+// Moves a strand's share to the tile. For a narrow task, which fetches by address, it ends early where the rows jump.
+void KeyWalker::Take(KeyRange& strand, KeyTile& tile) const {
   const int64_t key_stride = p_.cache.key.row_stride, value_stride = p_.cache.value.row_stride;
-  int count = 0;
-  while (count < capacity && position_ < end_) {
-    const int run = FindRun(capacity - count), first = position_;
-    if (run == 0) continue;
+  const int start = tile.count;
+  int count = start;
+  while (count < start + share_ && strand.begin < strand.end) {
+    const int first = strand.begin;
+    if (count > start && queries_.narrow && Jumps(tile.position[count - 1], first)) break;
+    const int run = CountRun(strand, start + share_ - count);
     const CacheSlot slot = FindSlot(p_.cache, sequence_, queries_.entry, first);
-    if (count && queries_.narrow && Jumps(tile.position[count - 1], first)) break;
-    position_ += run;
+    strand.begin += run;
+    SkipHidden(strand);
     if (slot.block < 0) continue;
     const char* key = p_.cache.key.Row(slot.block, queries_.kv_head, slot.row);
     const char* value = p_.cache.value.Row(slot.block, queries_.kv_head, slot.row);
@@ -82,10 +99,34 @@ void KeyWalker::Next(KeyTile& tile, int capacity) {
     count += run;
   }
   tile.count = count;
-  for (; count % kKeyGroup; ++count) {
-    tile.position[count] = static_cast<int>(kMaxLength);  // past the end of every row's range
-    tile.key[count] = tile.key[count - 1];
-    tile.value[count] = tile.value[count - 1];
+}
+
+// Halves the longest strand, unless it is down to one share. This both makes the strands and replaces those that end
+// early, as under padding or a layout.
+bool KeyWalker::SplitLongest() {
+  KeyRange* longest = std::max_element(strands_, strands_ + count_,
+                                       [](KeyRange a, KeyRange b) { return a.end - a.begin < b.end - b.begin; });
+  if (longest->end - longest->begin <= share_) return false;
+  KeyRange rest{longest->begin + RoundUp((longest->end - longest->begin) / 2, share_), longest->end};
+  longest->end = rest.begin;
+  SkipHidden(rest);
+  if (rest.begin < rest.end) {
+    std::copy_backward(longest + 1, strands_ + count_, strands_ + count_ + 1);
+    longest[1] = rest;
+    ++count_;
+  }
+  return true;
+}
+
+void KeyWalker::Next(KeyTile& tile) {
+  while (count_ > 0 && count_ < max_strands_ && SplitLongest()) continue;
+  tile.count = 0;
+  for (int i = 0; i < count_; ++i) Take(strands_[i], tile);
+  count_ = std::remove_if(strands_, strands_ + count_, [](KeyRange s) { return s.begin >= s.end; }) - strands_;
+  for (int i = tile.count; i % kKeyGroup; ++i) {
+    tile.position[i] = kMaxLength;  // past the end of every row's range
+    tile.key[i] = tile.key[i - 1];
+    tile.value[i] = tile.value[i - 1];
   }
 }
 

@@ -13,6 +13,16 @@ inline constexpr int kMaxTileKeys = 128;
 // The kernels take keys in groups of up to this many. The last key's rows are repeated to fill the last group.
 inline constexpr int kKeyGroup = 16;
 
+inline constexpr int kMaxStrands = 4;
+
+// A task may walk several stretches of its keys side by side: its strands. A tile then takes an equal share from each.
+// One stream does not keep memory busy, least of all where it starts a page: on Zen 3, a bare loop over shuffled pages
+// of 16 KiB reads 13 GB/s from one stream, 15 from two, 18 from four and 16 from eight.
+struct TileShape {
+  int keys;     // at most
+  int strands;  // a power of two that divides `keys`
+};
+
 struct KeyTile {
   int count;
   int position[kMaxTileKeys];     // ascending
@@ -33,23 +43,27 @@ class KeyWalker {
   // The bytes of working memory that a walker needs.
   static size_t MemoryBytes(const AttentionProblem& p);
 
-  KeyWalker(const AttentionProblem& p, const Sequence& sequence, const Task& task, char* memory);
+  KeyWalker(const AttentionProblem& p, const Sequence& sequence, const Task& task, TileShape shape, char* memory);
 
-  // Fills `tile` with the next keys, at most `capacity`: a multiple of kKeyGroup. None are left if it stays empty.
-  // For narrow query tiles, which are fetched ahead by address, it ends early where the rows jump.
-  void Next(KeyTile& tile, int capacity);
+  // Fills `tile` with the next keys. None are left if it stays empty.
+  void Next(KeyTile& tile);
 
  private:
-  void MarkListedBlocks();
-  int FindRun(int longest);
+  void MarkListedBlocks(int end);
+  void SkipHidden(KeyRange& strand) const;
+  int CountRun(KeyRange strand, int longest) const;
   bool Jumps(int from, int to) const;
+  void Take(KeyRange& strand, KeyTile& tile) const;
+  bool SplitLongest();
 
   const AttentionProblem& p_;
   const Sequence& sequence_;
   const QueryTile& queries_;
   char* const listed_;  // for each block column, whether the tile's block row has it
-  int position_;
-  const int end_;
+  const int max_strands_;
+  const int share_;                // the keys that a strand gives to a tile
+  KeyRange strands_[kMaxStrands];  // what is left to walk, in order; each begins with a visible key
+  int count_ = 0;
 };
 
 }  // namespace oa::cpu

@@ -9,7 +9,6 @@
 #include <future>
 #include <limits>
 #include <memory>
-#include <thread>
 #include <vector>
 
 #include "core/error.h"

@@ -1,5 +1,6 @@
+#include "cpu/kernels/append.h"
+
 #include "core/sequence.h"
-#include "cpu/kernels/operators.h"
 #include "cpu/kernels/rows.h"
 #include "cpu/parallel.h"
 

@@ -3,8 +3,9 @@
 // The schedule cuts the problem into tasks. A task prepares its query rows, walks its key tiles, multiplying them in
 // the narrow or the wide way, and writes its rows of the output. Sums are float32.
 #include "cpu/bulk.h"
+#include "cpu/kernels/append.h"
+#include "cpu/kernels/exports.h"
 #include "cpu/kernels/job.h"
-#include "cpu/kernels/operators.h"
 #include "cpu/machine.h"
 #include "cpu/parallel.h"
 

@@ -71,14 +71,14 @@ struct Job {
 
   int KvHead(int row) const { return task.tile.kv_head + row / task.tile.rows; }
 
-  // Calls visit(tile, next tile) for each tile of up to `capacity` keys.
+  // Calls visit(tile, next tile) for each tile of keys.
   template <class Visit>
-  OA_INLINE void ForEachKeyTile(int capacity, Visit visit) const {
-    KeyWalker walker(p, sequence, task, memory.walker);
+  OA_INLINE void ForEachKeyTile(TileShape shape, Visit visit) const {
+    KeyWalker walker(p, sequence, task, shape, memory.walker);
     KeyTile* tiles = memory.key_tiles;
-    walker.Next(tiles[0], capacity);
+    walker.Next(tiles[0]);
     for (int i = 0; tiles[i].count; i ^= 1) {
-      walker.Next(tiles[i ^ 1], capacity);
+      walker.Next(tiles[i ^ 1]);
       visit(tiles[i], tiles[i ^ 1]);
     }
   }
@@ -91,17 +91,15 @@ struct Job {
   // The bias of some rows at keys [first, first + count) of a tile, as floats, into `memory.bias`.
   void LoadBias(int first_row, int rows, const KeyTile& tile, int first, int count) const {
     const int* position = tile.position + first;
-    const bool adjacent = position[count - 1] - position[0] == count - 1;
     WithDataFormat(p.type, [&](auto format) OA_INLINE_LAMBDA {
       using F = decltype(format);
       for (int row = 0; row < rows; ++row) {
-        const char* from = BiasAt(first_row + row, position[0]);
+        const char* from = BiasAt(first_row + row, 0);
         float* to = memory.bias + row * kScoreStride;
-        if (adjacent) {
-          ForEachVector(count, [&](int i, int n) OA_INLINE_LAMBDA { Store(to + i, Read<F>(from, i, n)); });
-        } else {
-          for (int i = 0; i < count; ++i) to[i] = ReadOne<F>(from, position[i] - position[0]);
-        }
+        ForEachVector(count, [&](int i, int n) OA_INLINE_LAMBDA {
+          if (position[i + n - 1] - position[i] == n - 1) return Store(to + i, Read<F>(from, position[i], n));
+          for (int key = i; key < i + n; ++key) to[key] = ReadOne<F>(from, position[key]);
+        });
       }
     });
   }

@@ -82,9 +82,8 @@ struct Product {
   const float* panel;
   const float* scalars;
   int depth;
-  int64_t depth_stride;   // in `scalars`
-  int64_t column_stride;  //
-  int columns;            // even
+  int64_t depth_stride, column_stride;  // in `scalars`
+  int columns;                          // even
 };
 
 // As many columns as leave registers for one row of the panel and a scalar.

@@ -1,5 +1,5 @@
 // RotaryEmbedding: one pass from input to output. A token's cosines and sines serve all heads of both operands.
-#include "cpu/kernels/operators.h"
+#include "cpu/kernels/exports.h"
 #include "cpu/kernels/rows.h"
 #include "cpu/parallel.h"
 

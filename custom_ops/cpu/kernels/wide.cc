@@ -181,7 +181,7 @@ void AttendPanels(const Job& job) {
   for (int row = 0; row < rows; ++row) memory.sums.max[row] = -kInfinity, memory.sums.sum[row] = 0;
 
   const int steps = CeilDiv(rows, kPanelRows) * ((kWideTileKeys + p.value_head_size) / 8);
-  job.ForEachKeyTile(kWideTileKeys, [&](const KeyTile& tile, const KeyTile& next) {
+  job.ForEachKeyTile({kWideTileKeys, 1}, [&](const KeyTile& tile, const KeyTile& next) {
     const int keys = RoundUp(tile.count, 2);
     Arithmetic::PackKeys(p.cache.type, tile.key, keys, p.head_size, memory.packed_keys);
     Arithmetic::PackValues(p.cache.type, tile.value, keys, p.value_head_size, memory.packed_values);

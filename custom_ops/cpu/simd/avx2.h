@@ -43,6 +43,13 @@ OA_INLINE Words Widen(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))
 OA_INLINE Ints LoadSignedBytes(const void* from) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))); }
 OA_INLINE Halves LoadSignedBytesAsHalves(const void* from) { return Halves(_mm_cvtepi8_epi16(_mm_loadu_si64(from))); }
 
+// A whole register of them, and its two parts.
+OA_INLINE TwoHalves LoadSignedBytesAsTwoHalves(const void* from) {
+  return TwoHalves(_mm256_cvtepi8_epi16(Load<__m128i>(from)));
+}
+OA_INLINE Halves LowHalves(TwoHalves x) { return Halves(_mm256_castsi256_si128(__m256i(x))); }
+OA_INLINE Halves HighHalves(TwoHalves x) { return Halves(_mm256_extracti128_si256(__m256i(x), 1)); }
+
 OA_INLINE Ints LoadNibbles(const void* from) {
   return (Load<int32_t>(from) + Ints{}) >> Ints{0, 4, 8, 12, 16, 20, 24, 28} & 15;
 }

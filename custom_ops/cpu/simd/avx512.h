@@ -63,6 +63,13 @@ OA_INLINE Halves LoadSignedBytesAsHalves(const void* from) {
   return Halves(_mm256_cvtepi8_epi16(__m128i(Load<Bytes>(from))));
 }
 
+// A whole register of them, and its two parts.
+OA_INLINE TwoHalves LoadSignedBytesAsTwoHalves(const void* from) {
+  return TwoHalves(_mm512_cvtepi8_epi16(Load<__m256i>(from)));
+}
+OA_INLINE Halves LowHalves(TwoHalves x) { return Halves(_mm512_castsi512_si256(__m512i(x))); }
+OA_INLINE Halves HighHalves(TwoHalves x) { return Halves(_mm512_extracti64x4_epi64(__m512i(x), 1)); }
+
 OA_INLINE Ints LoadNibbles(const void* from) {
   const __m128i bytes = _mm_loadu_si64(from);
   const Ints doubled = Ints(_mm512_cvtepu8_epi32(_mm_unpacklo_epi8(bytes, bytes)));

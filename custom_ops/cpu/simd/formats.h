@@ -75,12 +75,11 @@ OA_INLINE Words Float8Magnitude(Vec x) {
 template <class Self>
 struct Float8Format : Format<8> {
   static OA_INLINE Vec Decode(const void* from) { return HalfToFloat(Self::Fix(LoadSignedBytesAsHalves(from) << 7)); }
-#ifdef OA_SIMD_AVX512
+#if defined(OA_SIMD_AVX512) || defined(OA_SIMD_AVX2)
   static constexpr bool kDecodesTwo = true;
   static OA_INLINE TwoVectors DecodeTwo(const void* from) {
-    using Wide = uint16_t __attribute__((vector_size(sizeof(Vec))));
-    const __m512i halves = __m512i(Self::Fix(Wide(_mm512_cvtepi8_epi16(Load<__m256i>(from))) << 7));
-    return {_mm512_cvtph_ps(_mm512_castsi512_si256(halves)), _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1))};
+    const TwoHalves halves = Self::Fix(LoadSignedBytesAsTwoHalves(from) << 7);
+    return {HalfToFloat(LowHalves(halves)), HalfToFloat(HighHalves(halves))};
   }
 #endif
 };

@@ -8,6 +8,16 @@ namespace oa::cpu::OA_ISA {
 // Adding it rounds a float below 2^22 to an integer, ties to even, and leaves that integer in the low bits.
 inline constexpr float kRounder = 0x1.8p23f;
 
+// sum += a * b, for operands that have other uses. With only sixteen registers, GCC would move the sums of an unrolled
+// loop about and spill them: that cost int8 decode 15% on Zen 3.
+OA_INLINE void AddProduct(Vec& sum, Vec a, Vec b) {
+#ifdef OA_SIMD_AVX2
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+  sum = MulAdd(InRegister(a), InRegister(b), sum);
+#endif
+}
+
 // c0 + c1 x + c2 x^2 + ...
 template <class... Rest>
 OA_INLINE Vec Polynomial(Vec x, float c0, Rest... rest) {

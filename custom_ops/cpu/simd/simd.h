@@ -27,6 +27,7 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using TwoHalves = uint16_t __attribute__((vector_size(4 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
 inline constexpr float kInfinity = __builtin_inff();
@@ -50,12 +51,6 @@ OA_INLINE Vec InRegister(Vec x) {
   asm("" : "+v"(x));
 #endif
   return x;
-}
-
-// Makes the compiler address memory from this pointer, where it would keep a register for each constant offset.
-OA_INLINE const char* Opaque(const char* pointer) {
-  asm("" : "+r"(pointer));
-  return pointer;
 }
 
 #ifndef OA_SIMD_AVX512

@@ -1,4 +1,4 @@
-// The whole-tensor steps that one instruction set provides.
+// What one instruction set offers to the rest of the backend, through IsaKernels.
 #pragma once
 
 #include "core/attention.h"
@@ -9,7 +9,7 @@ namespace oa::cpu::OA_ISA {
 void RunAttention(const AttentionPlan& plan, ThreadPool& pool, Scratch& scratch);
 void RunRotary(const RotaryProblem& problem, ThreadPool& pool, Scratch& scratch);
 
-// Norm, rotation, quantising and the write to the cache, in one pass over the new keys and values.
-void AppendToCache(const AttentionProblem& p, ThreadPool& pool);
+double MultiplyAddInRegisters(int64_t rounds);
+void ReadStreams(const char* from, size_t bytes, int streams);
 
 }  // namespace oa::cpu::OA_ISA
