@@ -103,9 +103,8 @@ int WantedSplits() { return kSplitsPerThread * HardwareThreads(); }
 int CountSplits(const Task& task, double all_cycles) {
   const int64_t keys = task.keys.end - task.keys.begin;
   const int64_t fair = std::llround(WantedSplits() * (task.cycles / all_cycles));
-  // Starting and merging a split cost more with each of its heads, so it is short only if a thread would otherwise
-  // idle.
-  const int64_t short_ones = std::min<int64_t>(keys * task.tile.kv_heads / kMinSplitKeys, HardwareThreads());
+  // Starting and merging a split cost more with each of its heads, so short ones only serve to even out the threads.
+  const int64_t short_ones = std::min<int64_t>(keys * task.tile.kv_heads / kMinSplitKeys, 2 * HardwareThreads());
   const int64_t long_ones = keys / kMinSplitKeys;
   const int64_t worthwhile = std::min<int64_t>(std::max(long_ones, short_ones), task.cycles / kMinSplitCycles);
   return static_cast<int>(std::min({fair, worthwhile, keys / (2 * kSplitAlignment)}));

@@ -97,7 +97,7 @@ Reading ChooseReading(const Job& job, int64_t key_bytes) {
   while (keys > kMaxStrands && keys * key_bytes > bytes) keys /= 2;
 
   if (kAvx512) return {{keys, job.p.cache.paging.table ? kMaxStrands : 1}, false};
-  // On Zen 3, light work gains 15% to 35% from awaiting a tile that fits L1. Other work loses about 5%, and on a
+  // On Zen 3, light work gains up to 35% from awaiting a tile that fits L1. Other work loses about 5%, and on a
   // contiguous cache is 10% faster with two strands than with four.
   return {{keys, light || job.p.cache.paging.table ? kMaxStrands : 2}, light && bytes == wanted};
 }
