@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.gpu.chains import ORT_DOMAIN, Chain, Operand
-from benchmarks.gpu.rows import SPARSE_BLOCK
-from benchmarks.gpu.workloads import CACHE_SCALES, DEVICE, AttentionWorkload, RotaryWorkload
+from benchmarks.gpu.workloads import DEVICE, AttentionWorkload, RotaryWorkload
 from ort_attention import layouts
+from ort_attention.bench.shapes import CACHE_BITS, SPARSE_BLOCK
+from ort_attention.bench.workloads import CACHE_SCALES
 from ort_attention.library import DOMAIN, native
 
 _TORCH_KERNELS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
@@ -41,7 +42,7 @@ def build(
     else:
         outputs = [_unfused(chain, work) if name == "unfused" else _attention(chain, work, domain)]
         # ONNX Runtime's SparseAttention synchronises, which a graph cannot hold.
-        capture &= not (name == "ort" and work.shape.sparse_layouts)
+        capture &= not (name == "ort" and work.shape.sparse)
     chain.start(environment, capture)
     return Contender(chain.run, outputs)
 
@@ -75,7 +76,7 @@ def _copy(work: RotaryWorkload, capture: bool) -> Contender:
 
 def _rotary(chain: Chain, work: RotaryWorkload, domain: str) -> list[Tensor]:
     shape, outputs = work.shape, [torch.empty_like(operand) for operand in work.operands]
-    ids = torch.arange(shape.tokens, device=DEVICE).repeat(shape.batch, 1)
+    ids = torch.arange(shape.new, device=DEVICE).repeat(shape.batch, 1)
     for node in range(work.nodes):
         sources, targets = [x[node] for x in work.operands], [x[node] for x in outputs]
         if shape.query_and_key and domain == DOMAIN:
@@ -125,18 +126,18 @@ def _unfused(chain: Chain, work: AttentionWorkload) -> Tensor:
 def _attributes(work: AttentionWorkload) -> dict[str, Any]:
     shape = work.shape
     options = {
-        "do_rotary": int(shape.rotary),
+        "do_rotary": int(shape.rotary_inside),
         "local_window_size": shape.window,
         "softcap": shape.softcap,
-        "sparse_block_size": SPARSE_BLOCK if shape.sparse_layouts else 0,
+        "sparse_block_size": SPARSE_BLOCK if shape.sparse else 0,
     }
     attributes: dict[str, Any] = {name: value for name, value in options.items() if value}
     if shape.bias:
         attributes["causal"] = 0
-    if shape.cache_type:
+    if shape.cache:
         attributes |= {"k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR"}
-    if shape.cache_type and not shape.page:
-        attributes["kv_cache_bit_width"] = 4 if shape.cache_type == "int4" else 8
+    if shape.cache and not shape.page:
+        attributes["kv_cache_bit_width"] = CACHE_BITS[shape.cache]
     return attributes | {"num_heads": shape.heads, "kv_num_heads": shape.kv_heads}
 
 
@@ -152,22 +153,24 @@ def _shared_inputs(work: AttentionWorkload) -> dict[str, Operand]:
         "attention_metadata": np.array([shape.new, shape.total, shape.total], np.int32),
         "attention_bias": work.bias,
         "head_sink": work.sinks,
+        "q_norm_weight": work.norm_weight,
+        "k_norm_weight": work.norm_weight,
     }
-    if shape.rotary:
+    if shape.rotary_inside:
         inputs |= {"cos_cache": work.cos, "sin_cache": work.sin}
     if shape.left_padding is not None:
         visible = torch.arange(shape.total, device=DEVICE) >= shape.left_padding
         inputs["key_mask"] = visible.long().repeat(shape.batch, 1)
-    if shape.cache_type:
-        inputs["k_scale"] = inputs["v_scale"] = torch.full((1,), CACHE_SCALES[shape.cache_type], device=DEVICE)
-    if shape.sparse_layouts:
+    if shape.cache:
+        inputs["k_scale"] = inputs["v_scale"] = torch.full((1,), CACHE_SCALES[shape.cache], device=DEVICE)
+    if shape.sparse:
         inputs |= {name: _int32(part) for name, part in layouts.to_csr(shape.block_mask())._asdict().items()}
     return inputs
 
 
 def _attention(chain: Chain, work: AttentionWorkload, domain: str) -> Tensor:
     shape, output, shared = work.shape, torch.empty_like(work.query), _shared_inputs(work)
-    op = "PagedAttention" if shape.page else "SparseAttention" if shape.sparse_layouts else "GroupQueryAttention"
+    op = "PagedAttention" if shape.page else "SparseAttention" if shape.sparse else "GroupQueryAttention"
     caches = [work.cache(work.keys), work.cache(work.values)]
     tokens = [x.flatten(-2) for x in (work.query, work.new_keys, work.new_values, output)]
     if shape.page:

@@ -11,7 +11,7 @@ from typing import Any
 import torch  # before ONNX Runtime starts CUDA, so that it finds torch's CUDA libraries
 
 from benchmarks.gpu import contenders
-from benchmarks.gpu.rows import Attention, Rotary, Row
+from benchmarks.gpu.rows import Call, Row
 from benchmarks.gpu.workloads import DEVICE, AttentionWorkload, RotaryWorkload, Workload
 
 # Relative to the norm of the answer: about four times what a right kernel shows. float32 runs in TF32.
@@ -21,15 +21,15 @@ ROUNDS = 9
 CHAIN_SECONDS, CHAIN_BYTES, MAX_NODES = 1.2e-3, 400e6, 192
 
 
-def chain_length(shape: Attention | Rotary, dtype: torch.dtype) -> int:
-    traffic = shape.traffic(dtype.itemsize)
+def chain_length(shape: Call, dtype: torch.dtype) -> int:
+    traffic = shape.traffic(str(dtype).removeprefix("torch."))
     guess = max(shape.flops() / 500e12, traffic / 3e12) + 5e-6
     return min(max(math.ceil(CHAIN_SECONDS / guess), math.ceil(CHAIN_BYTES / traffic)), MAX_NODES)
 
 
-def _workload(shape: Attention | Rotary, dtype: torch.dtype, once: bool) -> AttentionWorkload | RotaryWorkload:
+def _workload(shape: Call, dtype: torch.dtype, once: bool) -> AttentionWorkload | RotaryWorkload:
     nodes = 1 if once else chain_length(shape, dtype)
-    return RotaryWorkload(shape, dtype, nodes) if isinstance(shape, Rotary) else AttentionWorkload(shape, dtype, nodes)
+    return RotaryWorkload(shape, dtype, nodes) if shape.rotary else AttentionWorkload(shape, dtype, nodes)
 
 
 def _check(contender: contenders.Contender, work: Workload, replay: bool) -> float:

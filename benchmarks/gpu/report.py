@@ -30,7 +30,7 @@ def make_record(row: Row, dtype: str, results: Record) -> Record:
     record |= {
         "read_share": row.read_share,
         "flops": row.shape.flops(),
-        "bytes": row.shape.traffic(4 if dtype == "float32" else 2),
+        "bytes": row.shape.traffic(dtype),
     }
     record["targets"] = [
         _target(f"{goal.subject}/{goal.peer}", speedup(record, goal.peer, goal.subject), goal.speedup)

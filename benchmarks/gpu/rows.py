@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ort_attention import layouts
+from ort_attention.bench.shapes import Shape
 
 # Besides ours: ONNX Runtime's operator, torch's two kernels, the graph of standard operators, a copy of as many bytes,
 # ours on the row's `plain` twin, and ours forced onto its sm_80 path.
 PEERS = ("ort", "cudnn", "flash", "unfused", "copy", "plain", "sm80")
-SPARSE_BLOCK = 64
 
 
 @dataclass(frozen=True)
@@ -25,101 +22,49 @@ class Goal:
 
 
 @dataclass(frozen=True)
-class Attention:
-    """Causal attention of `new` tokens, which bring a cache to `total`."""
+class Call(Shape):
+    """A shape with the options that only this benchmark runs."""
 
-    new: int
-    total: int
-    batch: int = 1
-    heads: int = 32
-    kv_heads: int = 8
-    head_size: int = 128
-    rotary: bool = False
-    window: int = 0
+    rotary_inside: bool = False
+    norm: bool = False
     sinks: bool = False
     softcap: float = 0.0
-    left_padding: int | None = None  # keys that a `key_mask` hides
     bias: bool = False  # per head, with the causal mask inside it
-    sparse_layouts: int = 0
-    cache_type: str = ""
-    page: int = 0
+    query_and_key: bool = False  # a rotation of both in one node, from raw angles
 
-    def __str__(self) -> str:
-        length = f"s{self.new}" if self.new == self.total else f"s{self.new} " * (self.new > 1) + f"t{self.total}"
-        return f"b{self.batch} " * (self.batch > 1) + f"{length} h{self.heads}/{self.kv_heads} d{self.head_size}"
-
-    def block_mask(self) -> NDArray[np.bool_]:
-        """Phi-3-small's layout: the last 16 blocks and every 8th."""
-        return layouts.local_strided(-(-self.total // SPARSE_BLOCK), 16, 8, self.sparse_layouts)
-
-    def scores(self) -> float:
-        """Visible scores of one head of one entry."""
-        position = np.arange(self.total - self.new, self.total)
-        if self.sparse_layouts:
-            earlier_blocks = self.block_mask().sum(axis=2).mean(axis=0)[position // SPARSE_BLOCK] - 1
-            return float((earlier_blocks * SPARSE_BLOCK + position % SPARSE_BLOCK + 1).sum())
-        return float(np.clip(position + 1 - (self.left_padding or 0), 0, self.window or None).sum())
-
-    def keys_read(self) -> int:
-        """Cache rows that one KV head must read. Its query heads may have different layouts."""
-        if self.sparse_layouts and self.new == 1:
-            group = np.arange(self.heads // self.kv_heads) % self.sparse_layouts
-            return int(self.block_mask()[group, -1].any(axis=0).sum()) * SPARSE_BLOCK
-        return min(self.total - (self.left_padding or 0), self.window + self.new - 1 if self.window else self.total)
-
-    def flops(self) -> float:
-        return 4.0 * self.batch * self.heads * self.head_size * self.scores()
-
-    def traffic(self, item_size: int) -> float:
-        """Bytes of Q, the output and the visible K and V."""
-        cache_size = {"": item_size, "int4": 0.5}.get(self.cache_type, 1)
-        per_channel = self.new * self.heads * item_size + self.keys_read() * self.kv_heads * cache_size
-        return 2.0 * self.batch * self.head_size * per_channel
-
-
-@dataclass(frozen=True)
-class Rotary:
-    tokens: int
-    heads: int
-    head_size: int
-    batch: int = 1
-    query_and_key: bool = False  # both in one node, from raw angles
-
-    def __str__(self) -> str:
-        return f"b{self.batch} " * (self.batch > 1) + f"s{self.tokens} h{self.heads} d{self.head_size}"
-
-    def flops(self) -> float:
-        return 0.0
-
-    def traffic(self, item_size: int) -> float:
-        return 2.0 * self.batch * self.tokens * self.heads * self.head_size * item_size * (1 + self.query_and_key)
+    def traffic(self, dtype: str) -> int:
+        """Bytes of the inputs and the output; of a cache, only the visible part."""
+        tokens = replace(self, dtype=dtype, rotary=True, cache="").bytes_read()
+        if self.rotary:
+            return 2 * tokens * (1 + self.query_and_key)
+        return 2 * tokens + replace(self, dtype=dtype).bytes_read()
 
 
 @dataclass(frozen=True)
 class Row:
     group: str
     label: str
-    shape: Attention | Rotary
+    shape: Call
     goals: tuple[Goal, ...]
-    plain: Attention | None = None
+    plain: Call | None = None
     plain_scale: float = 1.0  # brings the plain twin's time to the same number of visible scores
     read_share: float | None = None  # of the best read bandwidth seen in the run
     dtype: str | None = None  # in place of the run's
 
     @property
     def name(self) -> str:
-        return f"{self.label} {self.shape}"
+        return f"{self.label} {self.shape.sizes()}"
 
 
-def prefill(tokens: int, **options: int) -> Attention:
-    return Attention(tokens, tokens, **options)  # type: ignore[arg-type]
+def prefill(tokens: int, **options: Any) -> Call:
+    return Call(tokens, tokens, **options)
 
 
-def decode(total: int, **options: int) -> Attention:
-    return Attention(1, total, **options)  # type: ignore[arg-type]
+def decode(total: int, **options: Any) -> Call:
+    return Call(1, total, **options)
 
 
-def _phase(shape: Attention) -> str:
+def _phase(shape: Call) -> str:
     return "decode" if shape.new == 1 else "prefill"
 
 
@@ -144,21 +89,23 @@ def _core_rows() -> list[Row]:
 
 
 def _sparse_rows() -> list[Row]:
-    rows = [Row("sparse", "sparse", prefill(8192, sparse_layouts=8), (Goal("ort", 1.8),))]
+    rows = [Row("sparse", "sparse", prefill(8192, sparse=True), (Goal("ort", 1.8),))]
     for count in (1, 8):
-        shape = decode(32768, batch=8, sparse_layouts=count)
+        shape = decode(32768, batch=8, sparse=True, most_layouts=count)
         # "Time follows the visible keys": within a quarter of dense attention over as many keys.
         goals = Goal("plain", 1 / 1.25), Goal("ort")
-        rows.append(Row("sparse", f"sparse x{count}", shape, goals, decode(shape.keys_read(), batch=8)))
+        keys = shape.total * shape.bytes_read() // replace(shape, sparse=False).bytes_read()
+        rows.append(Row("sparse", f"sparse x{count}", shape, goals, decode(keys, batch=8)))
     return rows
 
 
 def _rotary_rows() -> list[Row]:
     single, both = (Goal("copy", 0.85), Goal("ort")), (Goal("copy", 0.8), Goal("ort", 2.0))
+    narrow = prefill(16384, heads=16, head_size=80, rotary=True)
     return [
-        Row("rotary", "rotary", Rotary(8192, 32, 128), single),
-        Row("rotary", "rotary", Rotary(16384, 16, 80), single),
-        Row("rotary", "angles q+k", Rotary(16384, 16, 80, batch=2, query_and_key=True), both),
+        Row("rotary", "rotary", prefill(8192, rotary=True), single),
+        Row("rotary", "rotary", narrow, single),
+        Row("rotary", "angles q+k", replace(narrow, batch=2, query_and_key=True), both),
     ]
 
 
@@ -167,7 +114,7 @@ def _option_rows() -> list[Row]:
     for plain in (_PREFILL, _DECODE):
         longer = plain.total + 1024
         shapes = {
-            "rotary in": replace(plain, rotary=True),
+            "rotary in": replace(plain, rotary_inside=True),
             "window": replace(prefill(8192) if plain is _PREFILL else decode(32768, batch=8), window=plain.total),
             "sinks": replace(plain, sinks=True),
             "mask ones": replace(plain, left_padding=0),
@@ -176,7 +123,10 @@ def _option_rows() -> list[Row]:
         }
         for label, shape in shapes.items():
             goals = (Goal("plain", 1 / (1.2 if shape.softcap else 1.1)),)
-            rows.append(Row("options", label, shape, goals, plain, shape.scores() / plain.scores()))
+            rows.append(Row("options", label, shape, goals, plain, shape.flops() / plain.flops()))
+        rows.append(
+            Row("options", "norm, rotary", replace(plain, norm=True, rotary_inside=True), (Goal("plain"),), plain)
+        )
     return rows
 
 
@@ -186,7 +136,7 @@ def _shape_rows() -> list[Row]:
         shapes += [replace(base, head_size=size) for size in (80, 96)]
         shapes.append(replace(base, heads=16, head_size=256))
         shapes += [replace(base, heads=heads, kv_heads=kv) for heads, kv in ((32, 32), (24, 8), (28, 4), (32, 2))]
-    shapes += [prefill(333, batch=3), prefill(3001), Attention(500, 5003), decode(5003, batch=3)]
+    shapes += [prefill(333, batch=3), prefill(3001), Call(500, 5003), decode(5003, batch=3)]
     return [Row("shapes", _phase(shape), shape, (_BEAT_ORT,)) for shape in shapes]
 
 
@@ -202,10 +152,11 @@ def _unfused_rows() -> list[Row]:
 def _cache_rows() -> list[Row]:
     rows, long, wide = [], decode(32768, batch=8), decode(4096, batch=32)
     for kind, speedup in (("int8", 1.6), ("fp8", 1.6), ("int4", None)):
-        rows.append(Row("quantised", kind, replace(long, cache_type=kind), (Goal("plain", speedup), _BEAT_ORT), long))
+        rows.append(Row("quantised", kind, replace(long, cache=kind), (Goal("plain", speedup), _BEAT_ORT), long))
     goals = Goal("plain", 1 / 1.1), _BEAT_ORT
-    for page, plain in ((16, wide), (256, wide), (16, decode(32768)), (256, replace(wide, cache_type="int8"))):
-        rows.append(Row("paged", f"page {page} {plain.cache_type}".strip(), replace(plain, page=page), goals, plain))
+    short = decode(32768), decode(4096, batch=8)
+    for page, plain in ((16, wide), (256, wide), (16, short[0]), (16, short[1]), (256, replace(wide, cache="int8"))):
+        rows.append(Row("paged", f"page {page} {plain.cache}".strip(), replace(plain, page=page), goals, plain))
     rows.append(Row("paged", "page 256", replace(_PREFILL, page=256), (Goal("plain"), _BEAT_ORT), _PREFILL))
     return rows
 

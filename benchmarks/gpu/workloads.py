@@ -7,12 +7,11 @@ import math
 import torch
 from torch import Tensor
 
-from benchmarks.gpu.rows import SPARSE_BLOCK, Attention, Rotary
+from benchmarks.gpu.rows import Call
+from ort_attention.bench.workloads import CACHE_SCALES
 
 DEVICE = "cuda"
 CHECKED_TOKENS = 48
-# Chosen so that codes span four deviations of the data.
-CACHE_SCALES = {"int8": 4 / 127, "fp8": 4 / 448, "int4": 4 / 7}
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -44,12 +43,12 @@ class Workload:
 
 
 class RotaryWorkload(Workload):
-    def __init__(self, shape: Rotary, dtype: torch.dtype, nodes: int) -> None:
-        super().__init__(dtype, nodes, shape.tokens)
+    def __init__(self, shape: Call, dtype: torch.dtype, nodes: int) -> None:
+        super().__init__(dtype, nodes, shape.new)
         self.shape = shape
-        operand = nodes, shape.batch, shape.tokens, shape.heads * shape.head_size
+        operand = nodes, shape.batch, shape.new, shape.heads * shape.head_size
         self.operands = [self.normal(*operand) for _ in range(1 + shape.query_and_key)]
-        self.make_tables(shape.tokens, shape.head_size)
+        self.make_tables(shape.new, shape.head_size)
 
     def expected(self) -> Tensor:
         """The heads of K follow those of Q."""
@@ -58,7 +57,7 @@ class RotaryWorkload(Workload):
 
 
 class AttentionWorkload(Workload):
-    def __init__(self, shape: Attention, dtype: torch.dtype, nodes: int) -> None:
+    def __init__(self, shape: Call, dtype: torch.dtype, nodes: int) -> None:
         super().__init__(dtype, nodes, shape.new)
         self.shape, self.past = shape, shape.total - shape.new
         self.query = self.normal(nodes, shape.batch, shape.new, shape.heads, shape.head_size)
@@ -69,51 +68,45 @@ class AttentionWorkload(Workload):
             x[..., self.past :, :].transpose(2, 3).clone(memory_format=torch.contiguous_format)
             for x in (self.keys, self.values)
         )
-        if shape.rotary:
+        self.norm_weight = 1 + self.normal(shape.head_size) / 8 if shape.norm else None
+        if shape.rotary_inside:
             self.make_tables(shape.total, shape.head_size)
-            rotated = _rotate(self.new_keys, self.cos[self.past :], self.sin[self.past :])
-            self.keys[..., self.past :, :] = rotated.transpose(2, 3)
+        self.keys[..., self.past :, :] = self._transformed(self.new_keys, slice(self.past, None)).transpose(2, 3)
         self.sinks = self.normal(shape.heads) + 4 if shape.sinks else None
         self.bias = self.normal(1, shape.heads, shape.new, shape.total) + self.causal_bias() if shape.bias else None
+
+    def _transformed(self, x: Tensor, positions: Tensor | slice) -> Tensor:
+        """Queries or new keys, normed and rotated."""
+        if self.norm_weight is not None:
+            x = torch.nn.functional.rms_norm(x.float(), x.shape[-1:], self.norm_weight.float(), eps=1e-6)
+        return _rotate(x, self.cos[positions], self.sin[positions]) if self.shape.rotary_inside else x
 
     def causal_bias(self) -> Tensor:
         hidden = torch.full((self.shape.new, self.shape.total), -math.inf, dtype=self.dtype, device=DEVICE)
         return hidden.triu(self.past + 1)
 
     def _codes(self, x: Tensor) -> Tensor:
-        x = x.to(torch.float32, copy=True).div_(CACHE_SCALES[self.shape.cache_type])
-        if self.shape.cache_type == "fp8":
+        x = x.to(torch.float32, copy=True).div_(CACHE_SCALES[self.shape.cache])
+        if self.shape.cache == "fp8":
             return x.clamp_(-448, 448).to(torch.float8_e4m3fn)
-        limit = 128 if self.shape.cache_type == "int8" else 8
+        limit = 128 if self.shape.cache == "int8" else 8
         return x.round_().clamp_(-limit, limit - 1).to(torch.int8)
 
     def cache(self, tokens: Tensor) -> Tensor:
         """A fresh cache of `keys` or `values` that lacks the new tokens, so a node that does not append is wrong."""
-        cache = self._codes(tokens) if self.shape.cache_type else tokens.clone()
-        if self.shape.cache_type == "int4":
+        cache = self._codes(tokens) if self.shape.cache else tokens.clone()
+        if self.shape.cache == "int4":
             nibbles = (cache + 8).to(torch.uint8)
             cache = nibbles[..., 0::2] | nibbles[..., 1::2] << 4
         cache.view(torch.uint8)[..., self.past :, :] = 0
         return cache
 
-    def _visible(self) -> Tensor:
-        shape, position = self.shape, (self.past + self.checked)[:, None]
-        key = torch.arange(shape.total, device=DEVICE)
-        visible = (key <= position) & (key >= (shape.left_padding or 0))
-        if shape.window:
-            visible &= key > position - shape.window
-        if shape.sparse_layouts:
-            listed = torch.from_numpy(shape.block_mask()).to(DEVICE)[:, position // SPARSE_BLOCK, key // SPARSE_BLOCK]
-            return (visible & listed).repeat(shape.heads // shape.sparse_layouts, 1, 1)
-        return visible
-
     def expected(self) -> Tensor:
         shape = self.shape
         query, keys, values = self.query[-1][:, self.checked].float(), self.keys[-1], self.values[-1]
-        if shape.rotary:
-            query = _rotate(query, self.cos[self.past + self.checked], self.sin[self.past + self.checked])
-        if shape.cache_type:
-            keys, values = (self._codes(x).float() * CACHE_SCALES[shape.cache_type] for x in (keys, values))
+        query = self._transformed(query, self.past + self.checked)
+        if shape.cache:
+            keys, values = (self._codes(x).float() * CACHE_SCALES[shape.cache] for x in (keys, values))
         by_group = shape.batch, shape.kv_heads, -1
         scores = query.transpose(1, 2).reshape(*by_group, shape.head_size) @ keys.float().mT
         scores = scores.reshape(shape.batch, shape.heads, -1, shape.total) / math.sqrt(shape.head_size)
@@ -121,7 +114,7 @@ class AttentionWorkload(Workload):
             scores = shape.softcap * torch.tanh(scores / shape.softcap)
         if self.bias is not None:
             scores += self.bias[:, :, self.checked]
-        scores = scores.masked_fill(~self._visible(), -math.inf)
+        scores = scores.masked_fill(torch.from_numpy(~shape.visible(self.checked.cpu().numpy())).to(DEVICE), -math.inf)
         total = scores.logsumexp(dim=-1, keepdim=True)
         if self.sinks is not None:
             total = torch.logaddexp(total, self.sinks.float()[:, None, None])

@@ -4,19 +4,25 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu import report
-from benchmarks.gpu.rows import ROWS, SPARSE_BLOCK, Attention
+from benchmarks.gpu.rows import ROWS, Call
+from ort_attention.bench.shapes import SPARSE_BLOCK
 
 MACHINE = {"device": "card", "read_gbs": 1000.0}
 
 
-@pytest.mark.parametrize("options", [{}, {"window": 100}, {"left_padding": 1000}, {"sparse_layouts": 8}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"window": 100}, {"left_padding": 1000}, {"sparse": True}], ids=str)
 def test_only_visible_scores_are_counted(options):
-    shape = Attention(1500, 2000, **options)
+    shape = Call(1500, 2000, **options)
     position, key = np.ogrid[500:2000, :2000]
     visible = (key <= position) & (key >= (shape.left_padding or 0)) & (position - key < (shape.window or 2000))
-    if shape.sparse_layouts:
+    if shape.sparse:
         visible = visible & shape.block_mask()[:, position // SPARSE_BLOCK, key // SPARSE_BLOCK]
-    assert shape.scores() == visible.sum() / (shape.sparse_layouts or 1)
+    assert shape.flops() == pytest.approx(4 * 32 * 128 * 1500 * 2000 * visible.mean())
+
+
+def test_traffic_is_the_inputs_the_output_and_the_visible_cache():
+    assert Call(1, 1000, cache="int8", window=100).traffic("float16") == 2 * 128 * (32 * 2 + 8 * 100)
+    assert Call(10, 10, rotary=True, query_and_key=True).traffic("float32") == 4 * 10 * 32 * 128 * 4
 
 
 def test_targets_are_met_missed_or_unmeasured(tmp_path):

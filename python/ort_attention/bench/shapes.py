@@ -46,6 +46,8 @@ class Shape:
     rotary: bool = False
     dtype: str = "float32"
     cache: str = ""
+    most_layouts: int = 8
+    left_padding: int | None = None  # keys that a `key_mask` hides; only the GPU benchmark has one
 
     @classmethod
     def parse(cls, text: str) -> Shape:
@@ -84,14 +86,20 @@ class Shape:
         rows = self.new * self.heads + max(self.total, self.page) * self.kv_heads
         return 8 * self.batch * self.head_size * rows
 
-    def __str__(self) -> str:
+    def sizes(self) -> str:
         words = [
-            "rotary" if self.rotary else "sparse" if self.sparse else "decode" if self.new == 1 else "prefill",
             f"b{self.batch}" * (self.batch > 1),
             f"s{self.new}" * (self.new > 1 or self.total == 1),
             f"t{self.total}" * (self.total > self.new),
             f"h{self.heads}" + f"/{self.kv_heads}" * (not self.rotary),
             f"d{self.head_size}",
+        ]
+        return " ".join(filter(None, words))
+
+    def __str__(self) -> str:
+        words = [
+            "rotary" if self.rotary else "sparse" if self.sparse else "decode" if self.new == 1 else "prefill",
+            self.sizes(),
             f"w{self.window}" * bool(self.window),
             f"page{self.page}" * bool(self.page),
             self.dtype * (self.dtype != "float32"),
@@ -101,13 +109,13 @@ class Shape:
 
     def block_mask(self) -> NDArray[np.bool_]:
         """Phi-3-small's layout: the last 16 blocks and every 8th, at an offset that differs between heads."""
-        count = max(n for n in range(1, 9) if self.heads % n == 0)
+        count = max(n for n in range(1, self.most_layouts + 1) if self.heads % n == 0)
         return layouts.local_strided(-(-self.total // SPARSE_BLOCK), 16, 8, count)
 
     def visible(self, queries: NDArray[np.int64]) -> NDArray[np.bool_]:
         """[heads or 1, queries, total]: the keys that some of the new tokens see."""
         position, key = (self.total - self.new + queries)[:, None], np.arange(self.total)
-        seen = (key <= position) & (key > position - (self.window or self.total))
+        seen = (key <= position) & (key > position - (self.window or self.total)) & (key >= (self.left_padding or 0))
         if not self.sparse:
             return seen[None]
         listed = self.block_mask()[:, position // SPARSE_BLOCK, key // SPARSE_BLOCK]
@@ -115,12 +123,14 @@ class Shape:
 
     def flops(self) -> float:
         """Of both products, for visible scores only."""
+        if self.rotary:
+            return 0.0
         position = np.arange(self.total - self.new, self.total)
         if self.sparse:
             earlier_blocks = self.block_mask().sum(axis=2).mean(axis=0)[position // SPARSE_BLOCK] - 1
             keys = earlier_blocks * SPARSE_BLOCK + position % SPARSE_BLOCK + 1
         else:
-            keys = np.minimum(position + 1, self.window or self.total)
+            keys = np.clip(position + 1 - (self.left_padding or 0), 0, self.window or self.total)
         return 4.0 * self.batch * self.heads * self.head_size * float(keys.sum())
 
     def bytes_read(self) -> int:
@@ -128,7 +138,7 @@ class Shape:
         bits = CACHE_BITS.get(self.cache, 8 * DATA_TYPES[self.dtype].itemsize)
         if self.rotary:
             return self.batch * self.new * self.heads * self.head_size * bits // 8
-        rows = self.kv_heads * min(self.total, self.new - 1 + (self.window or self.total))
+        rows = self.kv_heads * min(self.total - (self.left_padding or 0), self.new - 1 + (self.window or self.total))
         if self.sparse and self.new == 1:
             rows = int(self.visible(np.arange(1)).reshape(self.kv_heads, -1, self.total).any(axis=1).sum())
         return 2 * self.batch * rows * self.head_size * bits // 8
