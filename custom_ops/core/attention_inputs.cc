@@ -114,6 +114,7 @@ AttentionProblem DescribeTokens(const AttentionAttributes& attributes, const Ten
 }
 
 void DescribeOutput(AttentionProblem& p, Call& call, const Tensor& query) {
+  call.CheckLimits(p);
   const Shape shape = WithHidden(query.shape, p.heads, p.value_head_size);
   p.output = ViewOfHeads(call.Output(0, shape), shape, p.value_head_size);
 }

@@ -37,6 +37,8 @@ class Call {
   virtual Scratch& scratch() = 0;
   // False on a GPU, where reading a value would synchronise: its kernels guard themselves instead.
   virtual bool CanReadValues() const = 0;
+  // Throws Error for sizes past this backend's own limits. Comes before any output is allocated.
+  virtual void CheckLimits(const AttentionProblem&) const {}
 
   virtual void Attend(const AttentionPlan& plan) = 0;
   virtual void Rotate(const RotaryProblem& problem) = 0;

@@ -113,11 +113,16 @@ struct CacheSlot {
   int row;
 };
 
+struct PlainRead {
+  OA_SHARED int operator()(const int32_t* from) const { return *from; }
+};
+
 // Where the key at `position` lies. Rows are contiguous to the end of the block.
-OA_SHARED CacheSlot FindSlot(const KvCache& cache, const Sequence& s, int entry, int position) {
+template <class Read = PlainRead>
+OA_SHARED CacheSlot FindSlot(const KvCache& cache, const Sequence& s, int entry, int position, Read read = {}) {
   const Paging& paging = cache.paging;
   if (!paging.table) return {entry, position - s.origin};
-  const int page = paging.table[int64_t{entry} * paging.table_width + (position >> paging.size_log2)];
+  const int page = read(paging.table + int64_t{entry} * paging.table_width + (position >> paging.size_log2));
   return {page >= 0 && page < paging.pages ? page : -1, position & (cache.rows - 1)};
 }
 

@@ -10,7 +10,6 @@
 namespace oa::gpu {
 namespace {
 
-constexpr int kMaxAppendedInKernel = 16;  // tokens; one block appends all that fall in its spans
 constexpr int kMaxSplits = 256;
 
 std::string Variable(const char* name) {
@@ -143,6 +142,19 @@ void AllocateScratch(Job& job, const AttentionKernel& kernel, Scratch& scratch) 
     job.key_bits = Allocate<uint64_t>(scratch, int64_t{p.batch} * job.Spans());
   }
   if (kernel.persistent) job.next_item = Allocate<int>(scratch, 1);
+  if (job.TransformsQueries() && !kernel.transforms_queries) {
+    job.prepared_queries = scratch.Allocate(job.Tokens(p.query_length) * p.heads * RowBytes(p.type, p.head_size));
+  }
+}
+
+// Once Prepare is queued.
+void UsePreparedQueries(Job& job) {
+  AttentionProblem& p = job.problem;
+  const int64_t token_stride = int64_t{p.heads} * p.head_size;
+  p.query = {job.prepared_queries, job.Ragged() ? 0 : p.query_length * token_stride, token_stride, p.head_size};
+  p.query_norm = {};
+  p.rotation = {};
+  job.query_alignment = ViewAlignment(p.query, p.type, p.head_size);
 }
 
 }  // namespace
@@ -167,25 +179,31 @@ Options ReadOptions() {
   return options;
 }
 
+void CheckLimits(const AttentionProblem& p) {
+  const int64_t tokens =
+      p.lengths.first_tokens ? p.lengths.tokens : int64_t{p.batch} * Max(p.query_length, p.key_length);
+  if (tokens > (1 << 30) / p.heads) {
+    Reject("on a GPU, the tokens of query and key times num_heads must be at most 2^30, but are ", tokens, " times ",
+           p.heads);
+  }
+}
+
 void Attend(const AttentionPlan& plan, const Options& options, void* stream, Scratch& scratch) {
   const AttentionProblem& p = plan.problem;
   const Queue queue = {CurrentDevice(), stream};
   Job job = Describe(p);
-  if (const int64_t rows = job.Tokens(Max(p.query_length, p.key_length)) * p.heads; rows > int64_t{1} << 30) {
-    Reject("on a GPU, the tokens of query and key times num_heads must be at most 2^30, but are ", rows);
-  }
   AttentionKernel kernel;
   if (p.query_length) {
     kernel = Choose(job, options, queue.device);
     job.tiling = Cut(job, kernel, queue.device);
-    // Entries of a ragged batch may read pages that others write, so all writes must come first.
-    job.appends = kernel.can_append && p.cache.append && p.key_length <= kMaxAppendedInKernel && !job.Ragged();
+    const bool few = job.Ragged() ? p.lengths.tokens <= kMaxAppendedRagged : p.key_length <= kMaxAppended;
+    job.appends = kernel.can_append && p.cache.append && few;
     AllocateScratch(job, kernel, scratch);
   }
 
   CopyCache(plan.before, p, queue);
   Prepare(job, queue);
-
+  if (job.prepared_queries) UsePreparedQueries(job);
   if (kernel.launch) kernel.launch(job, queue);
   if (job.tiling.splits > 1) MergeSplits(job, queue);
 

@@ -24,6 +24,9 @@ struct Options {
 // From ORT_ATTENTION_GPU_KERNELS and ORT_ATTENTION_TF32. Throws Error for a value that is not one of theirs.
 Options ReadOptions();
 
+// Throws Error for a problem that Attend must not be given.
+void CheckLimits(const AttentionProblem& problem);
+
 void Attend(const AttentionPlan& plan, const Options& options, void* stream, Scratch& scratch);
 void Rotate(const RotaryProblem& problem, void* stream);
 void Copy(void* to, const void* from, size_t bytes, void* stream);

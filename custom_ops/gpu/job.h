@@ -12,6 +12,10 @@ inline constexpr int kSpan = 64;
 // The queries of a tile lie in at most this many rows of a block layout.
 inline constexpr int kMaxBlockRows = 9;
 
+// An attention kernel that can append does so up to these numbers of new tokens: of an entry, or of a ragged batch.
+inline constexpr int kMaxAppended = 16;
+inline constexpr int kMaxAppendedRagged = 32;
+
 // The rows of an entry are its (query, head) pairs, for `pack` heads that share keys and a layout, heads fastest.
 // A tile is `rows` of them, and a column is all the tiles that read the same keys. A work item is one split of a tile.
 struct Tiling {
@@ -45,9 +49,10 @@ struct Job {
   Partials partials;
   Divisor by_group, by_block_size;
 
-  uint64_t* key_bits;  // key_mask with a word for each span, [batch, spans]; null: read key_mask itself
-  int* next_item;      // the counter of a persistent kernel, which starts at 0
-  bool appends;        // the attention kernel appends the new keys itself
+  uint64_t* key_bits;      // key_mask with a word for each span, [batch, spans]; null: read key_mask itself
+  int* next_item;          // the counter of a persistent kernel, which starts at 0
+  void* prepared_queries;  // where Prepare leaves Q, normed and rotated, [token, head, channel]; null: it does not
+  bool appends;            // the attention kernel appends the new keys itself
 
   // In bytes, of every row and of its length.
   int query_alignment;
@@ -59,6 +64,7 @@ struct Job {
   bool paired_bias;
   bool whole_rotation;  // the tables, and the channels that they turn
 
+  OA_SHARED bool TransformsQueries() const { return problem.rotation.width || problem.query_norm.weight; }
   OA_SHARED int Spans() const { return CeilDiv(problem.lengths.total, kSpan); }
   OA_SHARED bool Ragged() const { return problem.lengths.first_tokens != nullptr; }
   OA_SHARED int64_t Tokens(int per_entry) const {
@@ -73,6 +79,7 @@ struct AttentionKernel {
   int resident = 1;  // blocks on a multiprocessor
   bool persistent = false;
   bool can_append = false;
+  bool transforms_queries = true;  // false: this job's Q must come normed and rotated
   // One block on each multiprocessor is enough to reach the memory's bandwidth, and more would only add splits.
   bool streams_alone = false;
 };
@@ -83,7 +90,7 @@ AttentionKernel ChooseSm80Kernel(const Job& job, const Device& device, int64_t r
 AttentionKernel ChooseSm90Kernel(const Job& job);
 
 void CopyCache(const CacheCopy& copy, const AttentionProblem& problem, const Queue& queue);
-// Appends the new keys unless the attention kernel does, and fills `key_bits` and `next_item`.
+// Appends the new keys unless the attention kernel does, and fills `key_bits`, `next_item` and `prepared_queries`.
 void Prepare(const Job& job, const Queue& queue);
 void MergeSplits(const Job& job, const Queue& queue);
 

@@ -140,14 +140,25 @@ OA_DEVICE float DecodeFloat8(uint32_t code, bool fnuz) {
   return HalfBitsToFloat(static_cast<uint16_t>((code & 0x80) << 8 | (code & 0x7f) << 7)) * (fnuz ? 128 : 256);
 }
 
-// `value` is already divided by its scale.
-OA_DEVICE uint32_t Encode(DataType type, float value) {
+// The values are already divided by their scales. The first one's code takes the lowest bits.
+OA_DEVICE uint64_t Encode(DataType type, const Chunk& chunk) {
+  uint64_t codes = 0;
   if (type == DataType::kFloat8 || type == DataType::kFloat8Fnuz) {
-    return EncodeFloat8(value, type == DataType::kFloat8Fnuz);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      codes |= uint64_t{EncodeFloat8(chunk.values[i], type == DataType::kFloat8Fnuz)} << 8 * i;
+    }
+    return codes;
   }
-  const float half_range = type == DataType::kInt8 ? 128 : 8;
-  const int code = value != value ? 0 : static_cast<int>(rintf(fminf(fmaxf(value, -half_range), half_range - 1)));
-  return type == DataType::kInt8 ? code & 0xff : code + 8;
+  const bool bytes = type == DataType::kInt8;
+  const float half_range = bytes ? 128 : 8;
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) {
+    const float value = chunk.values[i];
+    const int code = value != value ? 0 : static_cast<int>(rintf(fminf(fmaxf(value, -half_range), half_range - 1)));
+    codes |= bytes ? uint64_t(code & 0xff) << 8 * i : uint64_t(code + 8) << 4 * i;
+  }
+  return codes;
 }
 
 OA_DEVICE float Decode(DataType type, const char* row, int channel) {

@@ -1,68 +1,103 @@
-// The pass before attention, for calls with many new tokens: appends K and V, a group of lanes for each token and head.
-// Its last blocks pack key_mask into bits, which a tile scans 64 times as fast.
+// The pass before attention, for calls with many new tokens. Its blocks append K and V, then norm and rotate Q for a
+// kernel that would be slow at it, then pack key_mask into bits, which a tile scans 64 times as fast.
+#include "gpu/ragged.h"
 #include "gpu/spans.h"
-#include "gpu/token_rows.h"
 
 namespace oa::gpu {
 namespace {
 
 constexpr int kThreads = 256;
 constexpr int kResident = 4;
-constexpr int kMaxRowsPerGroup = 4;  // asked for together, then worked on in turn
+constexpr int kMaxHeadsInTask = 4;  // asked for together, then worked on in turn
+
+// Some heads of one token, for one group of lanes.
+struct Task {
+  int token;  // counted through all entries, which follow each other without a gap
+  int first_head;
+  int end_head;
+  bool exists;
+};
+
+// The heads of all the tokens of Q, or of K and V, cut into tasks.
+struct Tasks {
+  Tasks(const Job& job, const Device& device, int length, int heads, int lanes)
+      : tokens(static_cast<int>(length ? job.Tokens(length) : 0)), length(length), heads(heads), by_length(length) {
+    const int64_t waves =
+        CeilDiv<int64_t>(int64_t{tokens} * heads * lanes, kThreads * kResident * device.multiprocessors);
+    const int per_token = CeilDiv<int>(heads, Min<int64_t>(Max<int64_t>(waves, 1), kMaxHeadsInTask));
+    heads_in_task = CeilDiv(heads, per_token);
+    by_tasks_per_token = Divisor(per_token);
+    blocks = static_cast<unsigned>(CeilDiv<int64_t>(int64_t{tokens} * per_token * lanes, kThreads));
+  }
+
+  OA_DEVICE Task At(unsigned index) const {
+    const int token = index / by_tasks_per_token, head = index % by_tasks_per_token * heads_in_task;
+    return {token, head, token < tokens ? Min(head + heads_in_task, heads) : head, token < tokens};
+  }
+
+  OA_DEVICE TokenOwner Owner(const Job& job, const Task& task) const {
+    if (job.Ragged()) return FindOwner(job.problem, task.token);
+    const int entry = Min(task.token / by_length, job.problem.batch - 1);
+    return {entry, ResolveSequence(job.problem, entry), task.token - entry * length};
+  }
+
+  int tokens, length, heads, heads_in_task;
+  unsigned blocks;
+  Divisor by_length, by_tasks_per_token;
+};
 
 struct Arguments {
   Job job;
   int lanes_log2;
-  int rows_per_group;
-  unsigned append_blocks;
-  Divisor by_kv_heads, by_key_length;
+  Tasks keys, queries;
 };
 
-// No tile computes a token of a ragged batch that belongs to no valid entry.
 template <class T>
-OA_DEVICE void PoisonToken(const Job& job, int token, int kv_head, RowLanes lanes) {
-  const AttentionProblem& p = job.problem;
-  const int head = kv_head * p.group(), splits = job.tiling.splits;
-  T* output = static_cast<T*>(p.output.data) + p.output.Offset(0, token, head);
-  for (int i = lanes.index; i < p.group() * p.value_head_size; i += lanes.count) output[i] = FromFloat<T>(NAN);
-  for (int i = lanes.index; splits > 1 && i < p.group() * splits; i += lanes.count) {
-    job.partials.softmax[(int64_t{token} * p.heads + head) * splits + i] = {0, NAN};
+OA_DEVICE void Prefetch(const InputView& view, int channels, const Task& task, RowLanes lanes) {
+  const T* first = static_cast<const T*>(view.data) + view.Offset(0, task.token, 0) + lanes.index * kChunk;
+#pragma unroll 1
+  for (int head = task.first_head; lanes.index * kChunk < channels && head < task.end_head; ++head) {
+    PrefetchToL2(first + head * view.head_stride);
   }
-}
-
-template <class T>
-OA_DEVICE void PrefetchRow(const Arguments& arguments, int row, RowLanes lanes) {
-  const AttentionProblem& p = arguments.job.problem;
-  const int flat_token = row / arguments.by_kv_heads, head = row % arguments.by_kv_heads,
-            channel = lanes.index * kChunk;
-  if (flat_token >= arguments.job.Tokens(p.key_length)) return;
-  // Entries follow each other without a gap, so the tokens can be counted through.
-  if (channel < p.head_size)
-    PrefetchToL2(static_cast<const T*>(p.key.data) + p.key.Offset(0, flat_token, head) + channel);
-  if (channel < p.value_head_size) {
-    PrefetchToL2(static_cast<const T*>(p.value.data) + p.value.Offset(0, flat_token, head) + channel);
-  }
-}
-
-// In a ragged batch. Where every entry decodes, the first guess spares a search, each step of which waits for memory.
-OA_DEVICE int EntryOfToken(const AttentionProblem& p, int token) {
-  const int32_t* first = p.lengths.first_tokens;
-  const int guess = Min(token, p.batch - 1), begin = first[guess], end = first[guess + 1];
-  return begin <= token && token < end ? guess : FindEntry(p.batch, token, [&](int entry) { return first[entry]; });
 }
 
 template <class T, bool kQuantised>
-OA_DEVICE void AppendRow(const Arguments& arguments, int row, RowLanes lanes) {
+OA_DEVICE void AppendHeads(const Arguments& arguments, const Task& task, RowLanes lanes) {
+  const Job& job = arguments.job;
+  const TokenOwner owner = arguments.keys.Owner(job, task);
+  if (OA_RARELY(job.Ragged() && task.exists && !owner.HasKey())) {
+    const int group = job.problem.group();
+    PoisonToken<T>(job, task.token, task.first_head * group, (task.end_head - task.first_head) * group, lanes);
+  }
+  const NewToken token =
+      PlaceToken(job.problem, owner.sequence, owner.entry, owner.token, task.exists && owner.HasKey());
+#pragma unroll 1
+  for (int head = task.first_head; head < task.first_head + arguments.keys.heads_in_task; ++head) {
+    AppendToken<T, kQuantised>(Reread(arguments).job, token, head, head < task.end_head, lanes);
+  }
+}
+
+template <class T>
+OA_DEVICE void TransformHeads(const Arguments& arguments, const Task& task, RowLanes lanes) {
   const Job& job = arguments.job;
   const AttentionProblem& p = job.problem;
-  const int flat_token = row / arguments.by_kv_heads, head = row % arguments.by_kv_heads;
-  const bool exists = flat_token < job.Tokens(p.key_length);
-  const int entry = job.Ragged() ? EntryOfToken(p, flat_token) : Min(flat_token / arguments.by_key_length, p.batch - 1);
-  const Sequence s = ResolveSequence(p, entry);
-  const int token = flat_token - (job.Ragged() ? s.first_token : entry * p.key_length);
-  const bool active = exists && token >= 0 && token < s.new_keys;
-  if (OA_RARELY(job.Ragged() && exists && !active)) PoisonToken<T>(job, flat_token, head, lanes);
-  AppendToken<T, kQuantised>(job, s, entry, token, head, active, lanes);
+  const TokenOwner owner = arguments.queries.Owner(job, task);
+  const Sequence& s = owner.sequence;
+  const bool real = task.exists && owner.token >= 0 && owner.token < s.queries;
+  const int64_t table_row = real && p.rotation.width ? p.rotation.Row(owner.entry, s.first_token + owner.token,
+                                                                      s.query_position + owner.token)
+                                                     : 0;
+#pragma unroll 1
+  for (int head = task.first_head; head < task.first_head + arguments.queries.heads_in_task; ++head) {
+    const bool active = real && head < task.end_head;
+    const GlobalRow<T> from = {static_cast<const T*>(p.query.data) + p.query.Offset(0, task.token, head), p.head_size,
+                               job.whole_inputs};
+    T* to = static_cast<T*>(job.prepared_queries) + (int64_t{task.token} * p.heads + head) * p.head_size;
+    TransformRow<T>(job, p.query_norm, from, active, table_row, lanes, p.head_size,
+                    [&](int channel, const Chunk& chunk) {
+                      if (active) StoreChunk(to + channel, p.head_size - channel, job.whole_inputs, chunk);
+                    });
+  }
 }
 
 OA_DEVICE void PackKeyMask(const Job& job, unsigned block) {
@@ -77,21 +112,29 @@ OA_DEVICE void PackKeyMask(const Job& job, unsigned block) {
 template <class T, bool kQuantised>
 __global__ void __launch_bounds__(kThreads, kResident) PrepareKernel(const OA_GRID_CONSTANT Arguments arguments) {
   const Job& job = arguments.job;
-  const bool appends = blockIdx.x < arguments.append_blocks;
+  const AttentionProblem& p = job.problem;
   const RowLanes lanes = {1 << arguments.lanes_log2, static_cast<int>(threadIdx.x) & ((1 << arguments.lanes_log2) - 1)};
-  const int groups = kThreads >> arguments.lanes_log2, rows = groups * arguments.rows_per_group;
-  const int first_row = blockIdx.x * rows + (threadIdx.x >> arguments.lanes_log2);
-#pragma unroll 1
-  for (int i = 0; appends && i < rows; i += groups) PrefetchRow<T>(arguments, first_row + i, lanes);
-  AwaitPreviousKernel();
-
-  if (job.next_item && blockIdx.x == 0 && threadIdx.x == 0) *job.next_item = 0;
-  if (appends) {
-#pragma unroll 1
-    for (int i = 0; i < rows; i += groups) AppendRow<T, kQuantised>(Reread(arguments), first_row + i, lanes);
-  } else if (job.key_bits) {
-    PackKeyMask(job, blockIdx.x - arguments.append_blocks);
+  const auto own_task = [&](const Tasks& tasks, unsigned block) {
+    return tasks.At(block * (kThreads >> arguments.lanes_log2) + (threadIdx.x >> arguments.lanes_log2));
+  };
+  const unsigned first_query_block = arguments.keys.blocks,
+                 first_mask_block = first_query_block + arguments.queries.blocks;
+  if (blockIdx.x < first_query_block) {
+    const Task task = own_task(arguments.keys, blockIdx.x);
+    Prefetch<T>(p.key, p.head_size, task, lanes);
+    Prefetch<T>(p.value, p.value_head_size, task, lanes);
+    AwaitPreviousKernel();
+    AppendHeads<T, kQuantised>(arguments, task, lanes);
+  } else if (!kQuantised && blockIdx.x < first_mask_block) {
+    const Task task = own_task(arguments.queries, blockIdx.x - first_query_block);
+    Prefetch<T>(p.query, p.head_size, task, lanes);
+    AwaitPreviousKernel();
+    TransformHeads<T>(arguments, task, lanes);
+  } else {
+    AwaitPreviousKernel();
+    if (job.key_bits) PackKeyMask(job, blockIdx.x - first_mask_block);
   }
+  if (job.next_item && blockIdx.x == 0 && threadIdx.x == 0) *job.next_item = 0;
 }
 
 }  // namespace
@@ -99,21 +142,16 @@ __global__ void __launch_bounds__(kThreads, kResident) PrepareKernel(const OA_GR
 void Prepare(const Job& job, const Queue& queue) {
   const AttentionProblem& p = job.problem;
   const int lanes = LanesPerRow(Max(p.head_size, p.value_head_size));
-  const int64_t rows = p.cache.append && !job.appends ? job.Tokens(p.key_length) * p.kv_heads : 0;
-  const int64_t waves = CeilDiv<int64_t>(rows * lanes, kThreads * kResident * queue.device.multiprocessors);
-  const int rows_per_group = static_cast<int>(Min<int64_t>(Max<int64_t>(waves, 1), kMaxRowsPerGroup));
-  const int64_t append_blocks = CeilDiv<int64_t>(rows * lanes, kThreads * rows_per_group);
+  const Arguments arguments = {
+      job, __builtin_ctz(lanes),
+      Tasks(job, queue.device, p.cache.append && !job.appends ? p.key_length : 0, p.kv_heads, lanes),
+      Tasks(job, queue.device, job.prepared_queries ? p.query_length : 0, p.heads, lanes)};
   const int64_t mask_blocks = job.key_bits ? CeilDiv<int64_t>(int64_t{p.batch} * job.Spans(), kThreads / kSpan) : 0;
-  const Grid grid = {Max<int64_t>(append_blocks + mask_blocks, job.next_item != nullptr), kThreads};
-  const Arguments arguments = {job,
-                               __builtin_ctz(lanes),
-                               rows_per_group,
-                               static_cast<unsigned>(append_blocks),
-                               Divisor(p.kv_heads),
-                               Divisor(p.key_length)};
+  const int64_t blocks = mask_blocks + arguments.keys.blocks + arguments.queries.blocks;
   WithDataType(p.type, [&](auto zero) {
     using T = decltype(zero);
-    Launch(p.cache.type == p.type ? PrepareKernel<T, false> : PrepareKernel<T, true>, queue, grid, arguments);
+    Launch(p.cache.type == p.type ? PrepareKernel<T, false> : PrepareKernel<T, true>, queue,
+           {Max<int64_t>(blocks, job.next_item != nullptr), kThreads}, arguments);
   });
 }
 

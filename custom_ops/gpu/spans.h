@@ -8,6 +8,7 @@ namespace oa::gpu {
 
 inline constexpr int kRoundSpans = 64;
 inline constexpr int kPageRun = 16;  // keys that lie together in any cache
+inline constexpr int kRuns = kSpan / kPageRun;
 inline constexpr uint64_t kWholeSpan = ~uint64_t{0};
 
 // Bit i stands for key `first_key` + i.
@@ -46,9 +47,9 @@ OA_DEVICE SpanRun SpansOf(const Job& job, const QueryTile& tile) {
 struct SpanTable {
   // A key that is not live may hold NaN, so its value must be replaced with zeros; a weight of 0 is not enough.
   uint64_t live[kRoundSpans];
-  int pages[kRoundSpans][kSpan / kPageRun];  // only for a paged cache
-  bool masked[kRoundSpans];                  // some row of the tile does not see some key
-  int faulty;                                // the tile met a bad layout or page; cleared by the kernel
+  int pages[kRoundSpans][kRuns];  // only for a paged cache
+  bool masked[kRoundSpans];       // some row of the tile does not see some key
+  int faulty;                     // the tile met a bad layout or page; cleared by the kernel
   // Only for a block layout, and left unallocated otherwise: the keys listed for each block row of the tile.
   uint64_t listed[kMaxBlockRows][kRoundSpans];
 
@@ -63,13 +64,23 @@ struct SpanTable {
     return {tile.entry, position - tile.sequence.origin};
   }
 
-  // A bit for each of the first `count` spans that has a live key. The whole wave must ask.
+  // A bit for each of the first `count` spans that has a live key, or that every row sees whole. The whole wave must
+  // ask.
   OA_DEVICE uint64_t LiveSpans(int count) const {
+    return SpansWhere(count, [&](int span) { return live[span] != 0; });
+  }
+  OA_DEVICE uint64_t UnmaskedSpans(int count) const {
+    return SpansWhere(count, [&](int span) { return !masked[span]; });
+  }
+
+ private:
+  template <class Test>
+  static OA_DEVICE uint64_t SpansWhere(int count, Test test) {
     uint64_t spans = 0;
 #pragma unroll
     for (int first = 0; first < kRoundSpans; first += kWaveSize) {
       const int span = first + threadIdx.x % kWaveSize;
-      spans |= uint64_t{Ballot(span < count && live[span])} << first;
+      spans |= uint64_t{Ballot(span < count && test(span))} << first;
     }
     return spans;
   }
@@ -204,7 +215,7 @@ struct Scanner {
     }
     if (p.cache.paging.table) {
 #pragma unroll
-      for (int run = 0; run < kSpan / kPageRun; ++run) {
+      for (int run = 0; run < kRuns; ++run) {
         const uint64_t run_bits = uint64_t{0xffff} << run * kPageRun;
         const int page = live & run_bits ? FindSlot(p.cache, s, tile.entry, first_key + run * kPageRun).block : -1;
         table.pages[i][run] = page;

@@ -27,10 +27,9 @@ struct GlobalRow {
   OA_DEVICE float At(int channel) const { return ToFloat(data[channel]); }
 };
 
-template <class T, class Row>
+template <class T>
 struct NormedRow {
-  Row row;
-  GlobalRow<T> weight;
+  GlobalRow<T> row, weight;
   float factor;
 
   OA_DEVICE Chunk Load(int channel) const {
@@ -45,10 +44,11 @@ struct NormedRow {
   OA_DEVICE float At(int channel) const { return row.At(channel) * (weight.data ? factor * weight.At(channel) : 1); }
 };
 
-template <class T, class Row>
-OA_DEVICE NormedRow<T, Row> Normed(const Job& job, const Norm& norm, const Row& source, bool active, RowLanes lanes) {
+template <class T>
+OA_DEVICE NormedRow<T> Normed(const Job& job, const Norm& norm, const GlobalRow<T>& source, bool active,
+                              RowLanes lanes) {
   const int channels = job.problem.head_size;
-  NormedRow<T, Row> row = {source, {static_cast<const T*>(norm.weight), channels, job.whole_inputs}, 1};
+  NormedRow<T> row = {source, {static_cast<const T*>(norm.weight), channels, job.whole_inputs}, 1};
   if (!norm.weight) return row;
   float squares = 0;
 #pragma unroll 1
@@ -67,19 +67,16 @@ OA_DEVICE void Turn(float& x, float& y, float cos, float sin) {
   x = turned_x;
 }
 
-// `at` counts from the first rotated channel.
+// The chunk is rotated throughout, and so is its partner. `at` counts from the first rotated channel.
 template <class T>
-OA_DEVICE void RotateInterleavedChunk(const T* cos, const T* sin, int at, Chunk& x) {
-  const auto c = VectorOf<T, kChunk / 2>::Load(cos + at / 2), s = VectorOf<T, kChunk / 2>::Load(sin + at / 2);
-#pragma unroll
-  for (int i = 0; i < kChunk / 2; ++i) Turn(x.values[2 * i], x.values[2 * i + 1], c[i], s[i]);
-}
-
-// The chunk is rotated throughout, and so is its partner.
-template <class T, class Row>
-OA_DEVICE void RotateWholeChunk(const Rotation& rotation, const T* cos, const T* sin, const Row& row, int at,
+OA_DEVICE void RotateWholeChunk(const Rotation& rotation, const T* cos, const T* sin, const NormedRow<T>& row, int at,
                                 Chunk& x) {
-  if (rotation.interleaved) return RotateInterleavedChunk(cos, sin, at, x);
+  if (rotation.interleaved) {
+    const auto c = VectorOf<T, kChunk / 2>::Load(cos + at / 2), s = VectorOf<T, kChunk / 2>::Load(sin + at / 2);
+#pragma unroll
+    for (int i = 0; i < kChunk / 2; ++i) Turn(x.values[2 * i], x.values[2 * i + 1], c[i], s[i]);
+    return;
+  }
   const int half = rotation.width / 2, pair = at < half ? at : at - half;
   const auto c = VectorOf<T, kChunk>::Load(cos + pair), s = VectorOf<T, kChunk>::Load(sin + pair);
   const Chunk y = row.Load(rotation.first_channel + (at < half ? at + half : pair));
@@ -88,8 +85,8 @@ OA_DEVICE void RotateWholeChunk(const Rotation& rotation, const T* cos, const T*
   for (int i = 0; i < kChunk; ++i) x.values[i] = x.values[i] * c[i] + sign * y.values[i] * s[i];
 }
 
-template <class T, class Row>
-OA_DEVICE void RotateChannels(const Rotation& rotation, const T* cos, const T* sin, const Row& row, int first,
+template <class T>
+OA_DEVICE void RotateChannels(const Rotation& rotation, const T* cos, const T* sin, const NormedRow<T>& row, int first,
                               Chunk& x) {
   const int half = rotation.width / 2;
   // Not unrolled, to keep this rare path small: the chunk shifts along, so that its indices stay constant.
@@ -110,9 +107,9 @@ OA_DEVICE void RotateChannels(const Rotation& rotation, const T* cos, const T* s
 
 // Calls store(channel, chunk) for the chunks of [0, `channels`) of a query or key, normed and rotated; zeros if the
 // lane is not active, and NaN if `table_row` is negative.
-template <class T, class Row, class Store>
-OA_DEVICE void TransformRow(const Job& job, const Norm& norm, const Row& source, bool active, int64_t table_row,
-                            RowLanes lanes, int channels, Store store) {
+template <class T, class Store>
+OA_DEVICE void TransformRow(const Job& job, const Norm& norm, const GlobalRow<T>& source, bool active,
+                            int64_t table_row, RowLanes lanes, int channels, Store store) {
   const AttentionProblem& p = job.problem;
   const auto row = Normed<T>(job, norm, source, active, lanes);
   const Rotation& rotation = p.rotation;
@@ -139,8 +136,6 @@ OA_DEVICE void TransformRow(const Job& job, const Norm& norm, const Row& source,
   }
 }
 
-OA_DEVICE bool TransformsQueries(const AttentionProblem& p) { return p.rotation.width || p.query_norm.weight; }
-
 OA_DEVICE int64_t QueryTableRow(const AttentionProblem& p, const QueryTile& tile, const TileRow& row) {
   if (!row.real || !p.rotation.width) return 0;
   return p.rotation.Row(tile.entry, tile.Token(row), tile.sequence.query_position + row.query);
@@ -166,16 +161,9 @@ OA_DEVICE void StoreInCache(const Job& job, char* row, const QuantScale& scale, 
     return StoreChunk(reinterpret_cast<T*>(row) + channel, count, job.whole_cache, chunk);
   }
   const int bits = type == DataType::kUInt8 ? 4 : 8;
-  float scales[kChunk];
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) scales[i] = i < count ? scale.At(head, channel + i) : 1;
-  uint64_t codes = 0;
-#pragma unroll 1
-  for (int done = 0; done < kChunk; ++done) {
-    codes |= uint64_t{Encode(type, chunk.values[0] / scales[0])} << done * bits;
-#pragma unroll
-    for (int i = 0; i + 1 < kChunk; ++i) chunk.values[i] = chunk.values[i + 1], scales[i] = scales[i + 1];
-  }
+  for (int i = 0; i < kChunk; ++i) chunk.values[i] /= scale.At(head, Min(channel + i, channels - 1));
+  const uint64_t codes = Encode(type, chunk);
   char* to = row + channel * bits / 8;
   if (!job.whole_cache) {
     for (int i = 0; i < CeilDiv(count * bits, 8); ++i) to[i] = static_cast<char>(codes >> 8 * i);
@@ -186,15 +174,28 @@ OA_DEVICE void StoreInCache(const Job& job, char* row, const QuantScale& scale, 
   }
 }
 
-// Appends new key and value number `token` of an entry, for one head.
+// Where a new key and its value come from, and where they go.
+struct NewToken {
+  int entry;
+  int token;  // in the inputs
+  CacheSlot slot;
+  int64_t table_row;
+};
+
+// Of new key number `token` of an entry.
+OA_DEVICE NewToken PlaceToken(const AttentionProblem& p, const Sequence& s, int entry, int token, bool active) {
+  if (!active) return {entry, 0, {-1, 0}, 0};
+  return {entry, s.first_token + token, FindNewSlot(p.cache, s, entry, token),
+          p.rotation.width ? p.rotation.Row(entry, s.first_token + token, s.new_position + token) : 0};
+}
+
 template <class T, bool kQuantised>
-OA_DEVICE void AppendToken(const Job& job, const Sequence& s, int entry, int token, int head, bool active,
-                           RowLanes lanes) {
+OA_DEVICE void AppendToken(const Job& job, const NewToken& token, int head, bool active, RowLanes lanes) {
   const AttentionProblem& p = job.problem;
-  const CacheSlot slot = active ? FindNewSlot(p.cache, s, entry, token) : CacheSlot{-1, 0};
-  active = slot.block >= 0;
+  const CacheSlot slot = token.slot;
+  active &= slot.block >= 0;
   const auto input = [&](const InputView& view, int channels) {
-    return GlobalRow<T>{static_cast<const T*>(view.data) + view.Offset(entry, s.first_token + token, head),
+    return GlobalRow<T>{static_cast<const T*>(view.data) + view.Offset(token.entry, token.token, head),
                         active ? channels : 0, job.whole_inputs};
   };
   const GlobalRow<T> values = input(p.value, p.value_head_size);
@@ -204,9 +205,7 @@ OA_DEVICE void AppendToken(const Job& job, const Sequence& s, int entry, int tok
   VectorOf<T, kChunk> value;
   if (forwards) value = VectorOf<T, kChunk>::Load(values.data + own_channel);
 
-  const int64_t table_row =
-      active && p.rotation.width ? p.rotation.Row(entry, s.first_token + token, s.new_position + token) : 0;
-  TransformRow<T>(job, p.key_norm, input(p.key, p.head_size), active, table_row, lanes, p.head_size,
+  TransformRow<T>(job, p.key_norm, input(p.key, p.head_size), active, token.table_row, lanes, p.head_size,
                   [&](int channel, const Chunk& chunk) {
                     if (!active) return;
                     StoreInCache<T, kQuantised>(job, p.cache.key.Row(slot.block, head, slot.row), p.cache.key_scale,

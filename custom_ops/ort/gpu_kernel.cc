@@ -24,6 +24,7 @@ class GpuKernel : public Kernel {
 
     Scratch& scratch() override { return scratch_; }
     bool CanReadValues() const override { return false; }
+    void CheckLimits(const AttentionProblem& problem) const override { gpu::CheckLimits(problem); }
     void Attend(const AttentionPlan& plan) override { gpu::Attend(plan, options_, stream_, scratch_); }
     void Rotate(const RotaryProblem& problem) override { gpu::Rotate(problem, stream_); }
     void Copy(void* to, const void* from, size_t bytes) override { gpu::Copy(to, from, bytes, stream_); }

@@ -153,6 +153,7 @@ OPTION_CASES = [
     Attention("window_long_decode", past=(5000, 1000), window=1024, kv_heads=1, smoke=True),
     *everywhere("softcap", softcap=3.0),
     *cross("softcap_50", CHUNK, DECODE, softcap=50.0),
+    *(replace(CHUNK, name=f"softcap_rotary_{size}", softcap=3.0, rotary=0, head_size=size) for size in (96, 192, 256)),
     *everywhere("sinks", sinks="heads"),
     *cross("smooth_softmax", PROMPT, DECODE, sinks="smooth"),
     *cross("sinks_with_nothing_visible", PROMPT, DECODE, sinks="heads", mask="all"),
@@ -249,6 +250,19 @@ PAGED_CASES = [
     *cross("int8_per_channel", DRAFT, MIXED, page=16, quantised="int8", per_channel="kv", smoke=(MIXED,)),
     Attention("shared_prefix", new=40, past=(64, 100, 64), real=(40, 1, 3), page=16, shared_pages=4),
     Attention("prefix_written_in_the_same_call", new=32, past=(0, 32, 32), real=(32, 1, 9), page=16, shared_pages=2),
+    # Entries that check a draft: each reads the tokens that those before it write, over two spans of keys.
+    *(
+        Attention(
+            f"{count}_entries_read_each_other", past=tuple(range(300, 300 + count)), page=16, shared_pages=30, **more
+        )
+        for count, more in (
+            (5, {"smoke": True}),
+            (31, {"quantised": "int8", "rotary": 0}),
+            (32, {"norm": True, "head_size": 128, "metadata": False}),
+            (33, {}),
+        )
+    ),
+    Attention("draft_reads_another_draft", new=4, past=(125, 129, 133), page=64, shared_pages=3, slot_mapping=True),
     Attention("one_of_everything", heads=1, kv_heads=1, page=16, spare=0),
 ]
 
@@ -258,6 +272,15 @@ LARGE_CASES = [
     Attention("many_tiles_for_each_processor", new=390, past=(0,) * 9, heads=16, kv_heads=4, mask="left"),
     Attention("decode_with_no_split", past=tuple(range(300)), heads=8, kv_heads=8, head_size=32),
     Attention("decode_with_the_most_splits", past=(70_000,), heads=4, kv_heads=1),
+    # Enough tiles that each keeps long runs of a quantised cache to itself.
+    *(
+        Attention(f"{name}_in_long_runs", past=(2100, 700) * 7, heads=8, kv_heads=8, head_size=32, **options)
+        for name, options in {
+            "int8_rising": {"quantised": "int8", "drift": (-120, 120)},
+            "int4_left_padded": {"quantised": "int4", "mask": "left", "softcap": 4.0},
+            "fp8_paged_window": {"quantised": "fp8", "page": 16, "window": 1500},
+        }.items()
+    ),
 ]
 
 CASES = {

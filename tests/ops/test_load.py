@@ -138,3 +138,19 @@ def test_session_survives_running_out_of_memory(outputs, target):
     with pytest.raises(Exception, match=r"(?i)memory|alloc"):
         run.launch()
     target.check(valid, session=run.session)
+
+
+@on(gpu_only(EACH_DEVICE))
+def test_call_past_the_limit_of_a_gpu_is_refused_before_its_output_is_allocated(target):
+    heads, tokens = 2**16, 2**14 + 1
+    small = Attention("limit", heads=heads, kv_heads=1, head_size=1, cache="none", poison=False).call(target.dtype)
+    key = np.zeros((1, tokens, 1), target.dtype)
+    call = small.with_inputs(
+        query=np.zeros((1, tokens, heads), target.dtype),
+        key=key,
+        value=key,
+        total_sequence_length=np.array(tokens, np.int32),
+    )
+    session = target.session(call.model(), gpu_mem_limit=str(64 * MIB))
+    with pytest.raises(Exception, match=f"at most 2\\^30, but are {tokens} times {heads}"):
+        Run(target, call, {}, session).launch()

@@ -68,11 +68,14 @@ struct Scoring {
     unit = adjusts ? 1 : factor;
   }
 
+  // Of the scores [first, end). Each call stays a branch of its own, so the assembler leaves it where it is.
   template <class T, int kCount>
-  OA_DEVICE void Cap(const AttentionProblem& p, float (&scores)[kCount]) const {
-    if (!(p.softcap > 0)) return;
+  OA_DEVICE void Cap(const AttentionProblem& p, float (&scores)[kCount], int first = 0, int end = kCount) const {
+    if (!Opaque(p.softcap > 0)) return;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) scores[i] = Tanh<T>(scores[i] * inner);
+    for (int i = 0; i < kCount; ++i) {
+      if (i >= first && i < end) scores[i] = Tanh<T>(scores[i] * inner);
+    }
   }
 
   // After Cap, and only if `adjusts`.
@@ -115,6 +118,12 @@ struct RunningSoftmax {
   float reference[2] = {-INFINITY, -INFINITY};
   float sum[2] = {0, 0};  // of this lane's columns
   float decay[2];         // what the last Update asks the earlier sums of values to be multiplied by
+
+  // For rows that hold leftovers: their scores would keep moving the references, which costs the whole warp time.
+  OA_DEVICE void IgnoreRowsFrom(int row) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) reference[half] = FragmentRow() + 8 * half < row ? -INFINITY : INFINITY;
+  }
 
   // Turns scores into weights.
   template <int kTiles>

@@ -2,10 +2,10 @@
 // Four warps share a ring of K and V stages that cp.async fills, with zeros for keys that are not live.
 // A wide block, for prefill, gives each warp its own rows. A narrow block has as few as 16 rows: a group's query heads
 // and a few tokens, so that the cache, whose bandwidth is the limit, is read once. Its warps divide the keys instead.
-// It also appends the new keys that fall in its spans, which makes a decode step one launch, plus the merge.
 #pragma once
 
 #include "gpu/nvidia/fragment_output.h"
+#include "gpu/sm80/append.h"
 #include "gpu/sm80/products.h"
 #include "gpu/sm80/stage_loader.h"
 #include "gpu/sm80/warp_results.h"
@@ -23,10 +23,12 @@ template <class Shape>
 class Block {
   using T = typename Shape::Data;
   using Math = Products<T, Shape::kStorage>;
-  static constexpr bool kQuantised = Shape::kStorage != Storage::kPlain;
+  static constexpr bool kQuantised = Shape::kQuantised;
   static constexpr int kRowTiles = Shape::kRowTiles, kStepKeys = Shape::kStepKeys, kStageKeys = Shape::kStageKeys;
 
   static constexpr int kSums = Shape::kValueChannels / 2;
+  // Only a quantised cache leaves a warp short of time. With int4, Stream saves 15% (H200).
+  static constexpr bool kStreams = kQuantised && kStageKeys == kSpan;
 
  public:
   // Reads no memory, not even `tile`, so it can run before the previous kernel ends.
@@ -42,22 +44,28 @@ class Block {
         loader_(job_, kv_head, warp_, first_channel, ring_) {}
 
   OA_DEVICE void Run() {
-    const bool copies_queries = !kQuantised && !TransformsQueries(p_);
+    const bool copies_queries = !kQuantised && !job_.TransformsQueries();
     if (copies_queries) CopyQueries();
-    if (!Shape::kWide && job_.appends) Append();
+    if (!Shape::kWide && job_.appends) Append<Shape>(job_, tile_, warp_);
     const float key_scale = kQuantised ? LargestKeyScale() : 1;
+    // Before any keys are asked for: a load that queues behind those takes several microseconds.
+    if (!copies_queries) TransformQueries(key_scale);
+    if constexpr (!Shape::kWide) softmax_[0].IgnoreRowsFrom(tile_.rows - FirstRow());
     const Scoring scoring(p_, p_.scale * (kQuantised ? key_scale * CodeUnit(p_.cache.type) : 1));
     const Scanner<BlockSync> scanner = {job_, tile_, table_, static_cast<int>(threadIdx.x), kThreads, {}};
 
     SpanRun run = SpansOf(job_, tile_);
-    bool has_queries = false;
+    bool has_queries = !copies_queries;
     for (bool first = true; first || run.count > 0; first = false, run = run.NextRound()) {
       scanner.Scan(run);
       Parts consuming = {table_.LiveSpans(run.InRound())}, loading = consuming;
       // Loading runs `stages_` - 1 parts ahead, so the first turns only load.
       int load_slot = 0, slot = 0;
+      const bool streams = kStreams && row_warps_ == 1 && job_.cache_alignment == 16 && !scoring.adjusts;
+      const uint64_t unmasked = kStreams ? table_.UnmaskedSpans(streams ? run.InRound() : 0) : 0;
 #pragma unroll 1
       for (int lead = stages_ - 1; consuming.spans;) {
+        if (kStreams && lead == 0) Stream(run, unmasked, consuming, loading, slot, load_slot, scoring);
         if (lead == 0) AwaitOldestStage();
         if (loading.spans) {
           loader_.Load(tile_, table_, loading.Span(), run.FirstKey(loading.Span()), loading.first_key,
@@ -71,8 +79,7 @@ class Block {
           consuming.Next();
           slot = slot + 1 < stages_ ? slot + 1 : 0;
         } else if (--lead == 0 && !has_queries) {
-          if (!copies_queries) TransformQueries(key_scale);
-          if (copies_queries) AwaitOldestStage();
+          AwaitOwnCopies();
           __syncthreads();
           has_queries = true;
         }
@@ -90,7 +97,6 @@ class Block {
   OA_DEVICE int KeyWarps() const { return Min(kWarps >> (row_warps_ / 2), kStageKeys / kStepKeys); }
   // In a decode step one warp is enough to scan, to append or to fetch Q, so each job starts with another warp.
   static OA_DEVICE int QueryThread() { return (threadIdx.x + 3 * 32) % kThreads; }
-  static OA_DEVICE int AppendThread() { return (threadIdx.x + 32) % kThreads; }
   // The other rows hold leftovers. Rows never mix, so what becomes of those is dropped.
   OA_DEVICE int RowsToLoad() const { return RoundUp(tile_.rows, 4); }
   OA_DEVICE int FirstRow() const { return RowWarp() * kRowTiles * 16; }
@@ -107,7 +113,7 @@ class Block {
     }
   };
 
-  OA_DEVICE void AwaitOldestStage() const {
+  OA_DEVICE void AwaitOwnCopies() const {
     static_assert(kMaxStages == 4);
     if (stages_ == 4) {
       AwaitCopies<2>();
@@ -116,6 +122,10 @@ class Block {
     } else {
       AwaitCopies<0>();
     }
+  }
+
+  OA_DEVICE void AwaitOldestStage() const {
+    AwaitOwnCopies();
     // With all four dividing the keys, each warp reads just the rows that it loaded.
     if (KeyWarps() == kWarps) return __syncwarp();
     __syncthreads();
@@ -169,19 +179,40 @@ class Block {
     return __any_sync(~0u, any_bad) ? NAN : MaxOverLanes(largest, 32);
   }
 
-  // Every block that reads a new key writes it first, so several may write the same bytes.
-  OA_DEVICE void Append() const {
-    constexpr int kLanes = LanesPerRow(Shape::kKeyChannels);
-    const Sequence& s = tile_.sequence;
+  // The turns of Run's loop whose spans follow each other with nothing hidden, without its bookkeeping.
+  OA_DEVICE void Stream(const SpanRun& run, uint64_t unmasked, Parts& consuming, Parts& loading, int& slot,
+                        int& load_slot, const Scoring& scoring) {
+    const int lead = stages_ - 1;
+    int span = consuming.Span();
+    const int end = span + __clzll(__brevll(~(unmasked >> span))) - lead;
+    if (span >= end) return;
 #pragma unroll 1
-    for (int first = AppendThread() / 32 * 32 / kLanes; first < s.new_keys; first += kThreads / kLanes) {
-      const int token = first + lane_ / kLanes;
-      const unsigned span = (s.new_position + token) / kSpan;
-      const bool active = token < s.new_keys && span % job_.tiling.by_splits == tile_.split;
-      if (!__any_sync(~0u, active)) continue;
-      AppendToken<T, kQuantised>(job_, s, tile_.entry, token, tile_.kv_head, active,
-                                 {kLanes, static_cast<int>(threadIdx.x % kLanes)});
-    }
+    do {
+      const CacheSlot from = table_.Slot(p_.cache, tile_, span + lead, run.FirstKey(span + lead), warp_);
+      AwaitOwnCopies();
+      __syncwarp();
+      loader_.LoadLive(from, load_slot * Shape::kStageBytes);
+      CommitCopies();
+      Step(slot * Shape::kStageBytes, warp_ * kStepKeys, scoring, [&](auto& scores) {
+        if (OA_RARELY(!TryWeigh(scoring, scores))) Update(scoring, scores);
+      });
+      load_slot = slot;
+      slot = slot < lead ? slot + 1 : 0;
+    } while (++span < end);
+    consuming.spans &= kWholeSpan << end;
+    loading.spans &= kWholeSpan << end << lead;
+  }
+
+  template <class Weigher>
+  OA_DEVICE void Step(int stage, int key, const Scoring& scoring, Weigher weigh) {
+    float scores[kRowTiles][kStepKeys / 2] = {};
+    Math::template QueryTimesKeys<Shape::kKeyChannels, kStepKeys, Shape::kQueryPitch, Shape::kKeyPitch>(
+        own_queries_, own_keys_ + stage + key * Shape::kKeyPitch, scores);
+#pragma unroll
+    for (int m = 0; m < kRowTiles; ++m) scoring.Cap<T>(p_, scores[m]);
+    weigh(scores);
+    Math::template WeightsTimesValues<Shape::kValueChannels, kStepKeys, Shape::kValuePitch>(
+        scores, own_values_ + stage + key * Shape::kValuePitch, sums_);
   }
 
   OA_DEVICE void Consume(const SpanRun& run, const Parts& part, int stage, const Scoring& scoring) {
@@ -189,16 +220,11 @@ class Block {
     const bool masked = table_.masked[span];
 #pragma unroll 1
     for (int key = KeyWarp() * kStepKeys; key < kStageKeys; key += KeyWarps() * kStepKeys) {
-      float scores[kRowTiles][kStepKeys / 2] = {};
-      Math::template QueryTimesKeys<Shape::kKeyChannels, kStepKeys, Shape::kQueryPitch, Shape::kKeyPitch>(
-          own_queries_, own_keys_ + stage + key * Shape::kKeyPitch, scores);
-#pragma unroll
-      for (int m = 0; m < kRowTiles; ++m) scoring.Cap<T>(p_, scores[m]);
-      if (masked || scoring.adjusts || !TryWeigh(scoring, scores)) {
-        Weigh(run, Opaque(span), part.first_key + key, masked, scoring, scores);
-      }
-      Math::template WeightsTimesValues<Shape::kValueChannels, kStepKeys, Shape::kValuePitch>(
-          scores, own_values_ + stage + key * Shape::kValuePitch, sums_);
+      Step(stage, key, scoring, [&](auto& scores) {
+        if (masked || scoring.adjusts || !TryWeigh(scoring, scores)) {
+          Weigh(run, Opaque(span), part.first_key + key, masked, scoring, scores);
+        }
+      });
     }
   }
 
@@ -232,6 +258,10 @@ class Block {
             [&](int block_row) { return table_.listed[block_row][span]; }, scores[m]);
       }
     }
+    Update(scoring, scores);
+  }
+
+  OA_DEVICE void Update(const Scoring& scoring, float (&scores)[kRowTiles][kStepKeys / 2]) {
 #pragma unroll
     for (int m = 0; m < kRowTiles; ++m) softmax_[m].template Update<kStepKeys / 8>(p_, scoring, scores[m]);
 #pragma unroll

@@ -8,6 +8,9 @@ namespace oa::gpu::sm80 {
 inline constexpr int kWarps = 4;
 inline constexpr int kThreads = 32 * kWarps;
 inline constexpr int kMaxStages = 4;
+// Of a multiprocessor: enough to reach the memory's bandwidth. With more, some are served before others, and the last
+// blocks finish alone. On an H200, decode at 65,536 keys takes 80 us with 32 KiB, 66 with 64 KiB and 69 with 96 KiB.
+inline constexpr int kBytesInFlight = 48 << 10;
 inline constexpr int kRingAlignment = 128;
 inline constexpr int kTileBytes = RoundUp<int>(sizeof(QueryTile), 16);
 inline constexpr int kReservedPerBlock = 1024;  // of shared memory, by the driver
@@ -23,6 +26,7 @@ template <class T, Storage kStored, int kChannels, bool kIsWide>
 struct Shape {
   using Data = T;
   static constexpr Storage kStorage = kStored;
+  static constexpr bool kQuantised = kStorage != Storage::kPlain;
   static constexpr bool kWide = kIsWide;
   static constexpr int kBits = Products<T, kStorage>::kBits;
 
@@ -63,6 +67,18 @@ struct Shape {
       if (kWide) break;
     }
     return best;
+  }
+
+  // For one stage, without the padding.
+  static int64_t BytesRead(const AttentionProblem& p) {
+    return kStageKeys * RowBytes(p.cache.type, p.head_size + Min(p.value_head_size, kValueChannels));
+  }
+
+  // When a multiprocessor gets `sharing` blocks in all. The unused stages stay allocated: they keep the next kernel's
+  // block from starting, and so from prefetching, until this one ends.
+  static int StagesToUse(const AttentionProblem& p, const Fit& fit, int64_t sharing) {
+    const int64_t bytes = Min<int64_t>(sharing, fit.resident) * BytesRead(p);
+    return static_cast<int>(Min<int64_t>(fit.stages, 1 + CeilDiv<int64_t>(kBytesInFlight, bytes)));
   }
 };
 

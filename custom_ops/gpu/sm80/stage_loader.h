@@ -48,6 +48,16 @@ class RowLoader {
     }
   }
 
+  // Rows that are all live.
+  OA_DEVICE void LoadLive(CacheSlot slot, int stage) const {
+    const char* from = Source(slot);
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) {
+      const int row = i * 32 / kPieces, byte = i * 32 % kPieces * 16;
+      CopyAsync(Target(stage, i), Advance(from, row, view_.row_stride) + byte, byte < bytes_);
+    }
+  }
+
   OA_DEVICE void LoadUnaligned(CacheSlot slot, int stage, uint32_t live, int alignment) const {
 #pragma unroll 1
     for (int i = 0; i < kRounds; ++i) {
@@ -120,6 +130,11 @@ class StageLoader {
       keys_.LoadUnaligned(slot, stage, live, job_.cache_alignment);
       values_.LoadUnaligned(slot, stage, live, job_.cache_alignment);
     }
+  }
+
+  OA_DEVICE void LoadLive(CacheSlot slot, int stage) const {
+    keys_.LoadLive(slot, stage);
+    values_.LoadLive(slot, stage);
   }
 
  private:

@@ -58,7 +58,7 @@ struct WarpResults {
 #pragma unroll
         for (int i = 0; i < 4; ++i) values[i] += weight * sums[i];
       }
-      if constexpr (Shape::kStorage != Storage::kPlain) {
+      if constexpr (Shape::kQuantised) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           values[i] *=

@@ -47,24 +47,30 @@ __global__ void __launch_bounds__(kThreads, 1) Attention(const OA_GRID_CONSTANT 
   }
 }
 
-template <class T, int kKeyChannels, int kValueChannels>
+template <class Shape>
 void LaunchShape(const Job& job, const Queue& queue) {
-  using Sizes = Shape<T, kKeyChannels, kValueChannels>;
   const int64_t blocks = Min<int64_t>(job.tiling.Items(), queue.device.multiprocessors);
-  Launch(Attention<Sizes>, queue, {blocks, kThreads, sizeof(Shared<Sizes>) + kSwizzleAlignment}, MakeArguments(job));
+  Launch(Attention<Shape>, queue, {blocks, kThreads, sizeof(Shared<Shape>) + kSwizzleAlignment}, MakeArguments(job));
+}
+
+template <class Shape>
+AttentionKernel KernelOf(const Job& job) {
+  AttentionKernel kernel = {LaunchShape<Shape>, kRows};
+  kernel.persistent = true;
+  kernel.transforms_queries = RotatesQueries<Shape>(job);
+  return kernel;
 }
 
 // Heads are padded with zeros to the next sizes listed here, in shared memory only.
 template <class T>
-AttentionKernel Choose(const AttentionProblem& p) {
-  const auto fits = [&](int key, int value) { return p.head_size <= key && p.value_head_size <= value; };
-  return {fits(64, 64)     ? LaunchShape<T, 64, 64>
-          : fits(96, 96)   ? LaunchShape<T, 96, 96>
-          : fits(128, 128) ? LaunchShape<T, 128, 128>
-          : fits(192, 128) ? LaunchShape<T, 192, 128>
-          : fits(256, 256) ? LaunchShape<T, 256, 256>
-                           : nullptr,
-          kRows, /*resident=*/1, /*persistent=*/true};
+AttentionKernel Choose(const Job& job) {
+  const auto fits = [&p = job.problem](int key, int value) { return p.head_size <= key && p.value_head_size <= value; };
+  if (fits(64, 64)) return KernelOf<Shape<T, 64, 64>>(job);
+  if (fits(96, 96)) return KernelOf<Shape<T, 96, 96>>(job);
+  if (fits(128, 128)) return KernelOf<Shape<T, 128, 128>>(job);
+  if (fits(192, 128)) return KernelOf<Shape<T, 192, 128>>(job);
+  if (fits(256, 256)) return KernelOf<Shape<T, 256, 256>>(job);
+  return {};
 }
 
 }  // namespace oa::gpu::sm90

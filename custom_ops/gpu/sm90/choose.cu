@@ -47,7 +47,7 @@ Arguments MakeArguments(const Job& job) {
 
 // The build compiles each type in a file of its own.
 template <class T>
-AttentionKernel Choose(const AttentionProblem& p);
+AttentionKernel Choose(const Job& job);
 
 }  // namespace sm90
 
@@ -55,7 +55,7 @@ AttentionKernel ChooseSm90Kernel(const Job& job) {
   const AttentionProblem& p = job.problem;
   if (p.type == DataType::kFloat32 || p.cache.type != p.type) return {};
   if (job.cache_alignment < 16 || p.cache.rows == 0 || sm90::CountBlocks(p) == 0) return {};
-  return p.type == DataType::kFloat16 ? sm90::Choose<Half>(p) : sm90::Choose<BFloat16>(p);
+  return p.type == DataType::kFloat16 ? sm90::Choose<Half>(job) : sm90::Choose<BFloat16>(job);
 }
 
 }  // namespace oa::gpu

@@ -13,6 +13,11 @@ class Consumer {
   using T = typename Shape::Data;
   using Tile = KeyTile<Shape::kSpans>;
   static constexpr int kScores = Shape::kKeys / 2, kSums = Shape::kValueChannels / 2;
+  static constexpr int kValueSteps = Shape::kKeys / 16;
+  // As many scores as the special-function unit caps while the tensor cores do one step of the product with V.
+  // The steps of 64 channels are too short: breaking them up slows every call by 4%.
+  static constexpr int kCappedInStep = Shape::kValueChannels > 64 ? 6 * Shape::kValueChannels / 128 : 0;
+  static constexpr int kCappedMeanwhile = (kValueSteps - 2) * kCappedInStep;
   // Hardware barriers; each warpgroup adds its number.
   static constexpr int kTurnBarrier = 1, kGroupBarrier = 3;
 
@@ -46,12 +51,11 @@ class Consumer {
       shared_.keys.AwaitFull(tiles_);
       AwaitTurn();
       MultiplyKeys(item, scores);
-      MultiplyValues(previous, weights, sums);
+      MultiplyValues(previous, weights, sums, [&](int step) { CapMeanwhile(step, scores); });
       PassTurn();
       flags = Flags();
-      AwaitProducts<1>();
-      TakeScores(item, flags, scores);
-
+      if (kCappedInStep == 0) AwaitProducts<1>();
+      TakeScores(item, flags, scores, kCappedMeanwhile);
       FinishValues(previous, weights, sums);
 
       const bool plain = !(flags & Tile::kMasked) && !(previous_flags & Tile::kLast) && !scoring_.adjusts;
@@ -66,7 +70,7 @@ class Consumer {
       Weigh(item, flags, softmax, scores, weights);
       if (!(previous_flags & Tile::kLast) && softmax.Moved()) softmax.Rescale(sums);
     }
-    MultiplyValues(tiles_ - 1, weights, sums);
+    MultiplyValues(tiles_ - 1, weights, sums, [](int) {});
     FinishValues(tiles_ - 1, weights, sums);
     Write(item - 1, flags, softmax, sums);
     if (group_ == 0) AwaitTurn();
@@ -107,12 +111,22 @@ class Consumer {
     CommitProducts();
   }
 
+  // A warp stalls while it issues a product whose operand is in registers, so work that is to overlap the product
+  // with V must come between its steps. Q K^T is done by the second of them.
+  OA_DEVICE void CapMeanwhile(int step, float (&scores)[kScores]) const {
+    if (kCappedInStep == 0 || step == 0 || step == kValueSteps - 1) return;
+    if (step == 1) CommitProducts(), AwaitProducts<1>(), Pin(scores);
+    scoring_.Cap<T>(job_.problem, scores, (step - 1) * kCappedInStep, step * kCappedInStep);
+    Pin(scores);
+    BeginProducts();
+  }
+
   // Once Q K^T is done.
-  OA_DEVICE void TakeScores(unsigned item, uint32_t flags, float (&scores)[kScores]) const {
+  OA_DEVICE void TakeScores(unsigned item, uint32_t flags, float (&scores)[kScores], int capped = 0) const {
     Pin(scores);
     shared_.keys.Release(tiles_);
     if (flags & Tile::kLast) shared_.queries.Release(item);
-    scoring_.Cap<T>(job_.problem, scores);
+    scoring_.Cap<T>(job_.problem, scores, capped);
   }
 
   // The long way from scores to weights.
@@ -154,7 +168,9 @@ class Consumer {
     asm volatile("bar.sync %0, 128;" ::"r"(kGroupBarrier + group_) : "memory");
   }
 
-  OA_DEVICE void MultiplyValues(unsigned n, uint32_t (&weights)[kScores / 2], float (&sums)[kSums]) const {
+  template <class Between>
+  OA_DEVICE void MultiplyValues(unsigned n, uint32_t (&weights)[kScores / 2], float (&sums)[kSums],
+                                Between between) const {
     constexpr int kColumns = Min(Shape::kValueChannels, 128);
     const uint32_t values = Descriptor(shared_.value_data[shared_.values.Slot(n)], Shape::kPanelBytes);
     shared_.values.AwaitFull(n);
@@ -168,6 +184,7 @@ class Consumer {
         const int bytes = channel / kPanel * Shape::kPanelBytes + key * kPanelRowBytes;
         MultiplyRegisters<T, kColumns>(weights + key / 4, values + bytes / 16, sums + channel / 2);
       }
+      between(key / 16);
     }
     CommitProducts();
   }

@@ -6,8 +6,6 @@
 
 namespace oa::gpu::sm90 {
 
-inline constexpr int kRuns = kSpan / kPageRun;
-
 struct WarpSync {
   OA_DEVICE void operator()() const { __syncwarp(); }
 };

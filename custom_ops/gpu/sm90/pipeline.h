@@ -105,7 +105,7 @@ struct KeyTile {
   uint64_t live[kSpans];
   uint64_t listed[kSpans][kMaxBlockRows];
   int head;
-  CacheSlot slots[kSpans][kSpan / kPageRun];  // of the box that starts at each run
+  CacheSlot slots[kSpans][kRuns];  // of the box that starts at each run
 };
 
 template <class Shape>

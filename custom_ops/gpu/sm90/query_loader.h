@@ -1,5 +1,5 @@
-// The two warps of the Hopper kernel that load the next work item's queries, then norm and rotate them in shared
-// memory. A lane looks after whole rows: with so few warps, only independent work within a lane hides latency.
+// The two warps of the Hopper kernel that load the next work item's queries, then rotate them in shared memory.
+// A lane looks after whole rows: with so few warps, only independent work within a lane hides latency.
 #pragma once
 
 #include "gpu/sm90/pipeline.h"
@@ -7,17 +7,12 @@
 
 namespace oa::gpu::sm90 {
 
-template <class T>
-struct SwizzledRow {
-  char* tile;
-  int row;
-
-  OA_DEVICE T* Address(int channel) const { return reinterpret_cast<T*>(tile + SwizzledOffset(kRows, row, channel)); }
-  OA_DEVICE Chunk Load(int channel) const { return LoadChunk(Address(channel), kChunk, true); }
-  OA_DEVICE float At(int channel) const { return ToFloat(*Address(channel)); }
-  OA_DEVICE void Store(int channel, const Chunk& chunk) const { StoreChunk(Address(channel), kChunk, true, chunk); }
-  OA_DEVICE void Set(int channel, float value) const { *Address(channel) = FromFloat<T>(value); }
-};
+// These warps keep up only with the plainest rotation, and only while the consumers have another buffer to work on.
+// Otherwise a pass of its own over Q costs less.
+template <class Shape>
+bool RotatesQueries(const Job& job) {
+  return Shape::kQueryBuffers > 1 && job.whole_rotation && !job.problem.query_norm.weight;
+}
 
 // Copies the 32 rows from `first_row`. Each lane knows where one of them lies; null asks for zeros.
 template <class Shape>
@@ -40,51 +35,35 @@ OA_DEVICE void CopyRows(const Job& job, const void* own_row, int first_row, char
   }
 }
 
-// What TransformRow does with many lanes, by one lane and in place, so both members of a pair are read first.
-template <class T>
-OA_DEVICE void TransformInPlace(const Job& job, const SwizzledRow<T>& stored, int64_t table_row) {
-  const AttentionProblem& p = job.problem;
-  const Rotation& rotation = p.rotation;
-  if (table_row < 0) return stored.Set(0, NAN);
-  const auto row = Normed<T>(job, p.query_norm, stored, true, {1, 0});
+// In place, two chunks at a time, which hold eight whole pairs. Their tables are asked for a step ahead.
+template <class T, bool kInterleaved>
+OA_DEVICE void RotateRow(const Rotation& rotation, int64_t table_row, char* buffer, int row) {
+  using Table = VectorOf<T, kChunk>;
+  const auto at = [&](int channel) { return reinterpret_cast<T*>(buffer + SwizzledOffset(kRows, row, channel)); };
+  if (table_row < 0) {
+    *at(0) = FromFloat<T>(NAN);
+    return;
+  }
   const T* cos = static_cast<const T*>(rotation.cos) + table_row * rotation.row_stride;
   const T* sin = static_cast<const T*>(rotation.sin) + table_row * rotation.row_stride;
-  const int first = rotation.first_channel, half = rotation.width / 2;
-
-  if (job.whole_rotation && !rotation.interleaved) {
+  const int half = rotation.width / 2;
+  Table next_cos = Table::Load(cos), next_sin = Table::Load(sin);
 #pragma unroll 1
-    for (int pair = 0; pair < half; pair += kChunk) {
-      const auto c = VectorOf<T, kChunk>::Load(cos + pair), s = VectorOf<T, kChunk>::Load(sin + pair);
-      Chunk x = row.Load(first + pair), y = row.Load(first + half + pair);
+  for (int pair = 0; pair < half; pair += kChunk) {
+    const int channel = rotation.first_channel + (kInterleaved ? 2 * pair : pair);
+    T* const x_at = at(channel);
+    T* const y_at = at(channel + (kInterleaved ? kChunk : half));
+    Chunk x = LoadChunk(x_at, kChunk, true), y = LoadChunk(y_at, kChunk, true);
+    const Table c = next_cos, s = next_sin;
+    if (const int next = pair + kChunk; next < half)
+      next_cos = Table::Load(cos + next), next_sin = Table::Load(sin + next);
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) Turn(x.values[i], y.values[i], c[i], s[i]);
-      stored.Store(first + pair, x);
-      stored.Store(first + half + pair, y);
+    for (int i = 0; i < kChunk; ++i) {
+      float* neighbours = (i < kChunk / 2 ? x : y).values + 2 * i % kChunk;
+      Turn(kInterleaved ? neighbours[0] : x.values[i], kInterleaved ? neighbours[1] : y.values[i], c[i], s[i]);
     }
-  } else if (job.whole_rotation) {
-#pragma unroll 1
-    for (int at = 0; at < rotation.width; at += kChunk) {
-      Chunk x = row.Load(first + at);
-      RotateInterleavedChunk(cos, sin, at, x);
-      stored.Store(first + at, x);
-    }
-  } else {
-#pragma unroll 1
-    for (int pair = 0; pair < half; ++pair) {
-      const int x_at = first + (rotation.interleaved ? 2 * pair : pair),
-                y_at = x_at + (rotation.interleaved ? 1 : half);
-      float x = row.At(x_at), y = row.At(y_at);
-      Turn(x, y, ToFloat(cos[pair]), ToFloat(sin[pair]));
-      stored.Set(x_at, x);
-      stored.Set(y_at, y);
-    }
-  }
-  if (!p.query_norm.weight) return;
-  const int step = rotation.width % kChunk ? 1 : kChunk;
-#pragma unroll 1
-  for (int i = 0; i < p.head_size - rotation.width; i += step) {
-    const int channel = i < first ? i : i + rotation.width;
-    step == 1 ? stored.Set(channel, row.At(channel)) : stored.Store(channel, row.Load(channel));
+    StoreChunk(x_at, kChunk, true, x);
+    StoreChunk(y_at, kChunk, true, y);
   }
 }
 
@@ -97,19 +76,17 @@ OA_DEVICE void LoadQueryTile(const Job& job, const QueryTile& tile, char* buffer
   for (int index = thread; index < kRows; index += kQueryLoaders) {
     const TileRow row = tile.Row(job, index);
     CopyRows<Shape>(job, row.real ? tile.Query<T>(p, row) : nullptr, index - index % 32, buffer);
-    const int64_t first = Max<int64_t>(QueryTableRow(p, tile, row), 0) * p.rotation.row_stride;
-    for (int pair = 0; pair < p.rotation.width / 2; pair += 16) {
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const T*>(p.rotation.cos) + first + pair));
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const T*>(p.rotation.sin) + first + pair));
-    }
   }
   CommitCopies();
   AwaitCopies<0>();
   __syncwarp();
 #pragma unroll 1
-  for (int index = thread; TransformsQueries(p) && index < kRows; index += kQueryLoaders) {
+  for (int index = thread; Shape::kQueryBuffers > 1 && p.rotation.width && index < kRows; index += kQueryLoaders) {
     const TileRow row = tile.Row(job, index);
-    if (row.real) TransformInPlace(job, SwizzledRow<T>{buffer, index}, QueryTableRow(p, tile, row));
+    if (!row.real) continue;
+    const int64_t table_row = QueryTableRow(p, tile, row);
+    p.rotation.interleaved ? RotateRow<T, true>(p.rotation, table_row, buffer, index)
+                           : RotateRow<T, false>(p.rotation, table_row, buffer, index);
   }
 }
 
