@@ -153,6 +153,8 @@ def _cache_rows() -> list[Row]:
     rows, long, wide = [], decode(32768, batch=8), decode(4096, batch=32)
     for kind, speedup in (("int8", 1.6), ("fp8", 1.6), ("int4", None)):
         rows.append(Row("quantised", kind, replace(long, cache=kind), (Goal("plain", speedup), _BEAT_ORT), long))
+    for plain in (Call(2048, 4096), Call(64, 32768)):
+        rows.append(Row("quantised", "int8", replace(plain, cache="int8"), (Goal("plain"), Goal("ort")), plain))
     goals = Goal("plain", 1 / 1.1), _BEAT_ORT
     short = decode(32768), decode(4096, batch=8)
     for page, plain in ((16, wide), (256, wide), (16, short[0]), (16, short[1]), (256, replace(wide, cache="int8"))):

@@ -11,6 +11,8 @@ namespace oa::gpu {
 namespace {
 
 constexpr int kMaxSplits = 256;
+// With more rows to a key, a quantised cache is decoded once, into scratch, and not by every tile that reads it.
+constexpr int kMaxRowsOnCodes = 128;
 
 std::string Variable(const char* name) {
   const char* value = std::getenv(name);
@@ -47,24 +49,53 @@ Job Describe(const AttentionProblem& p) {
 // Heads with different layouts visit different keys, so they cannot share a tile.
 int Pack(const AttentionProblem& p) { return p.mask.blocks.layouts > 1 ? 1 : p.group(); }
 
-AttentionKernel Choose(const Job& job, const Options& options, const Device& device) {
-  AttentionKernel kernel;
+// Of an entry, on average.
+int64_t RowsSharingKeys(const Job& job) {
+  const AttentionProblem& p = job.problem;
+  return CeilDiv<int64_t>(job.Tokens(p.query_length), p.batch) * Pack(p);
+}
+
+// May find none.
+AttentionKernel ChooseMatrixKernel(const Job& job, const Options& options, const Device& device) {
 #ifdef OA_HIP
-  if (options.newest == KernelFamily::kMfma) kernel = ChooseMfmaKernel(job, device);
+  return options.newest == KernelFamily::kMfma ? ChooseMfmaKernel(job, device) : AttentionKernel{};
 #else
   const AttentionProblem& p = job.problem;
-  const int64_t rows = CeilDiv<int64_t>(job.Tokens(p.query_length), p.batch) * Pack(p);
-  const bool tensor_cores = !p.qk && (p.type != DataType::kFloat32 || options.tf32);
+  if (p.qk || (p.type == DataType::kFloat32 && !options.tf32) || options.newest < KernelFamily::kSm80) return {};
+  const int64_t rows = RowsSharingKeys(job);
 #ifdef OA_WITH_SM90
-  if (tensor_cores && options.newest >= KernelFamily::kSm90 && device.capability == 90 && rows > 64) {
-    kernel = ChooseSm90Kernel(job);
+  if (options.newest >= KernelFamily::kSm90 && device.capability == 90 && rows > 64) {
+    if (const AttentionKernel kernel = ChooseSm90Kernel(job); kernel.launch) return kernel;
   }
 #endif
-  if (!kernel.launch && tensor_cores && options.newest >= KernelFamily::kSm80) {
-    kernel = ChooseSm80Kernel(job, device, rows);
-  }
+  return ChooseSm80Kernel(job, device, rows);
 #endif
-  return kernel.launch ? kernel : ChoosePortableKernel(job);
+}
+
+// The same problem on a contiguous cache of the data type, which holds the new keys already. It has no memory yet.
+AttentionProblem Widened(AttentionProblem p) {
+  KvCache& cache = p.cache;
+  cache.type = p.type;
+  cache.append = false;
+  cache.rows = cache.paging.table ? p.lengths.total : Min(cache.rows, p.lengths.total);
+  cache.paging.table = nullptr;
+  const auto view = [&](int channels) {
+    const int64_t row = RowBytes(p.type, channels);
+    return CacheView{nullptr, row * cache.rows * p.kv_heads, row * cache.rows, row};
+  };
+  cache.key = view(p.head_size);
+  cache.value = view(p.value_head_size);
+  return p;
+}
+
+bool WideningPays(const Job& job, const Options& options, const Device& device) {
+  const AttentionProblem& p = job.problem;
+  if (p.cache.type == p.type || RowsSharingKeys(job) <= kMaxRowsOnCodes) return false;
+  // The copy must not have more rows than the cache, as loose bounds on a paged batch could make it.
+  if (p.cache.paging.table && int64_t{p.batch} * p.lengths.total > int64_t{p.cache.paging.pages} * p.cache.rows) {
+    return false;
+  }
+  return ChooseMatrixKernel(Describe(Widened(p)), options, device).launch;
 }
 
 // The count that finishes soonest, if a span takes one unit of time and starting and ending a work item a few more.
@@ -147,6 +178,15 @@ void AllocateScratch(Job& job, const AttentionKernel& kernel, Scratch& scratch) 
   }
 }
 
+// Appends to the quantised cache of `p`, and fills that of `job`, its Widened twin.
+void AppendAndWiden(const AttentionProblem& p, const Job& job, const Queue& queue) {
+  Job quantised = Describe(p);
+  quantised.tiling = job.tiling;
+  quantised.partials = job.partials;
+  Prepare(quantised, queue);
+  WidenCache(quantised, job.problem.cache, queue);
+}
+
 // Once Prepare is queued.
 void UsePreparedQueries(Job& job) {
   AttentionProblem& p = job.problem;
@@ -192,16 +232,25 @@ void Attend(const AttentionPlan& plan, const Options& options, void* stream, Scr
   const AttentionProblem& p = plan.problem;
   const Queue queue = {CurrentDevice(), stream};
   Job job = Describe(p);
+  const bool widens = WideningPays(job, options, queue.device);
+  if (widens) {
+    job = Describe(Widened(p));
+    for (CacheView* view : {&job.problem.cache.key, &job.problem.cache.value}) {
+      view->data = Allocate<char>(scratch, p.batch * view->block_stride);
+    }
+  }
   AttentionKernel kernel;
   if (p.query_length) {
-    kernel = Choose(job, options, queue.device);
+    kernel = ChooseMatrixKernel(job, options, queue.device);
+    if (!kernel.launch) kernel = ChoosePortableKernel(job);
     job.tiling = Cut(job, kernel, queue.device);
     const bool few = job.Ragged() ? p.lengths.tokens <= kMaxAppendedRagged : p.key_length <= kMaxAppended;
-    job.appends = kernel.can_append && p.cache.append && few;
+    job.appends = kernel.can_append && job.problem.cache.append && few;
     AllocateScratch(job, kernel, scratch);
   }
 
   CopyCache(plan.before, p, queue);
+  if (widens) AppendAndWiden(p, job, queue);
   Prepare(job, queue);
   if (job.prepared_queries) UsePreparedQueries(job);
   if (kernel.launch) kernel.launch(job, queue);

@@ -92,6 +92,8 @@ AttentionKernel ChooseSm90Kernel(const Job& job);
 void CopyCache(const CacheCopy& copy, const AttentionProblem& problem, const Queue& queue);
 // Appends the new keys unless the attention kernel does, and fills `key_bits`, `next_item` and `prepared_queries`.
 void Prepare(const Job& job, const Queue& queue);
+// Fills `to`, which is contiguous and of the data type, from the job's quantised cache.
+void WidenCache(const Job& job, const KvCache& to, const Queue& queue);
 void MergeSplits(const Job& job, const Queue& queue);
 
 }  // namespace oa::gpu

@@ -1,4 +1,4 @@
-// The data and cache types on the device: conversions, chunks of eight channels, and reductions over lanes.
+// The data types on the device: conversions, chunks of eight channels, and reductions over lanes.
 #pragma once
 
 #include <cmath>
@@ -122,50 +122,6 @@ OA_DEVICE void StoreChunk(T* to, int count, bool whole, const Chunk& chunk) {
   for (int i = 0; i < kChunk; ++i) {
     if (i < count) to[i] = FromFloat<T>(chunk.values[i]);
   }
-}
-
-// The two float8 types differ in their exponent bias, their largest value and their codes for NaN and -0.
-OA_DEVICE uint32_t EncodeFloat8(float value, bool fnuz) {
-  if (value != value) return fnuz ? 0x80 : 0x7f;
-  // Scaled so that float8's exponent field, subnormals included, lines up with float32's.
-  const float magnitude = fminf(fabsf(value), fnuz ? 240.0f : 448.0f) * (fnuz ? 2 : 1);
-  const uint32_t bits = __float_as_uint(magnitude);
-  const uint32_t code = magnitude < 0x1p-6f ? static_cast<uint32_t>(rintf(magnitude * 0x1p9f))
-                                            : ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
-  return fnuz && code == 0 ? 0 : code | (__float_as_uint(value) >> 24 & 0x80);
-}
-
-OA_DEVICE float DecodeFloat8(uint32_t code, bool fnuz) {
-  if (fnuz ? code == 0x80 : (code & 0x7f) == 0x7f) return NAN;
-  return HalfBitsToFloat(static_cast<uint16_t>((code & 0x80) << 8 | (code & 0x7f) << 7)) * (fnuz ? 128 : 256);
-}
-
-// The values are already divided by their scales. The first one's code takes the lowest bits.
-OA_DEVICE uint64_t Encode(DataType type, const Chunk& chunk) {
-  uint64_t codes = 0;
-  if (type == DataType::kFloat8 || type == DataType::kFloat8Fnuz) {
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      codes |= uint64_t{EncodeFloat8(chunk.values[i], type == DataType::kFloat8Fnuz)} << 8 * i;
-    }
-    return codes;
-  }
-  const bool bytes = type == DataType::kInt8;
-  const float half_range = bytes ? 128 : 8;
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) {
-    const float value = chunk.values[i];
-    const int code = value != value ? 0 : static_cast<int>(rintf(fminf(fmaxf(value, -half_range), half_range - 1)));
-    codes |= bytes ? uint64_t(code & 0xff) << 8 * i : uint64_t(code + 8) << 4 * i;
-  }
-  return codes;
-}
-
-OA_DEVICE float Decode(DataType type, const char* row, int channel) {
-  const auto* bytes = reinterpret_cast<const uint8_t*>(row);
-  if (type == DataType::kInt8) return static_cast<int8_t>(bytes[channel]);
-  if (type == DataType::kUInt8) return (bytes[channel / 2] >> channel % 2 * 4 & 15) - 8;
-  return DecodeFloat8(bytes[channel], type == DataType::kFloat8Fnuz);
 }
 
 }  // namespace oa::gpu

@@ -39,6 +39,10 @@ class PortableBlock {
     float* query = shared_.queries + index_ * QueryPitch(p);
     TransformQuery<T>(job, tile_, index_, {kLanes, lane_}, RoundUp(p.head_size, kSlab),
                       [&](int channel, const Chunk& chunk) { StoreChunk(query + channel, kChunk, true, chunk); });
+    __syncthreads();
+    if (p.cache.type != p.type && AnyLacksPosition(Reread(job_).problem, tile_.sequence, tile_.entry, kThreads)) {
+      shared_.table.faulty = 1;
+    }
     ForEachSpan(
         [&](int span, int first_key, float (&scores)[kPerLane], uint64_t) { Accumulate(span, first_key, scores); });
     const Partials::Softmax softmax = {row_.real ? max_ : -INFINITY, Sum()};
@@ -74,12 +78,15 @@ class PortableBlock {
     } while (run.count > 0);
   }
 
-  OA_DEVICE void LoadSlab(const CacheView& cache, const QuantScale& scale, int channels, int first_channel, int span,
-                          int first_key) {
-    const Job& job = Reread(job_);
-    const AttentionProblem& p = job.problem;
+  template <bool kValues>
+  OA_DEVICE void LoadSlab(int first_channel, int span, int first_key) {
     __syncthreads();
+#pragma unroll 1
     for (int i = threadIdx.x; i < kSpan * kSlab / kChunk; i += kThreads) {
+      const Job& job = Reread(job_);
+      const AttentionProblem& p = job.problem;
+      const CacheView& cache = kValues ? p.cache.value : p.cache.key;
+      const int channels = kValues ? p.value_head_size : p.head_size;
       const int key = i / (kSlab / kChunk), offset = i % (kSlab / kChunk) * kChunk, channel = first_channel + offset;
       Chunk chunk = {};
       if (shared_.table.live[span] >> key & 1) {
@@ -88,11 +95,9 @@ class PortableBlock {
         if (p.cache.type == p.type) {
           chunk = LoadChunk(reinterpret_cast<const T*>(row) + channel, channels - channel, job.whole_cache);
         } else {
-#pragma unroll
-          for (int j = 0; j < kChunk; ++j) {
-            const int at = channel + j;
-            if (at < channels) chunk.values[j] = Decode(p.cache.type, row, at) * scale.At(tile_.kv_head, at);
-          }
+          const KvCache& scales = Reread(job_).problem.cache;
+          const QuantScale& scale = kValues ? scales.value_scale : scales.key_scale;
+          chunk = LoadQuantised(job, row, channel, channels, LoadScales(scale, tile_.kv_head, channel, channels));
         }
       }
       StoreChunk(&shared_.slab[key][offset], kChunk, true, chunk);
@@ -104,7 +109,7 @@ class PortableBlock {
     const AttentionProblem& p = Reread(job_).problem;
     const float* query = shared_.queries + index_ * QueryPitch(p);
     for (int base = 0; base < p.head_size; base += kSlab) {
-      LoadSlab(p.cache.key, p.cache.key_scale, p.head_size, base, span, first_key);
+      LoadSlab</*kValues=*/false>(base, span, first_key);
       for (int channel = 0; channel < Min(kSlab, p.head_size - base); channel += 4) {
         const auto q = Vector<float, 4>::Load(query + base + channel);
 #pragma unroll
@@ -150,7 +155,7 @@ class PortableBlock {
     }
 #pragma unroll 1
     for (int slab = 0; slab * kSlab < p.value_head_size; ++slab) {
-      LoadSlab(p.cache.value, p.cache.value_scale, p.value_head_size, slab * kSlab, span, first_key);
+      LoadSlab</*kValues=*/true>(slab * kSlab, span, first_key);
       float sums[kPerLane] = {};
 #pragma unroll 8
       for (int key = 0; key < kSpan; ++key) {

@@ -2,6 +2,7 @@
 // a chunk of channels each. Every lane of a wave must make these calls, with `active` false if it has no row.
 #pragma once
 
+#include "gpu/quantised.h"
 #include "gpu/query_tile.h"
 
 namespace oa::gpu {
@@ -26,6 +27,10 @@ struct GlobalRow {
   OA_DEVICE Chunk Load(int channel) const { return LoadChunk(data + channel, channels - channel, whole); }
   OA_DEVICE float At(int channel) const { return ToFloat(data[channel]); }
 };
+
+OA_DEVICE float NormFactor(float squares, int channels, float epsilon) {
+  return rsqrtf(__fdividef(squares, channels) + epsilon);
+}
 
 template <class T>
 struct NormedRow {
@@ -57,7 +62,7 @@ OA_DEVICE NormedRow<T> Normed(const Job& job, const Norm& norm, const GlobalRow<
 #pragma unroll
     for (float value : chunk.values) squares += value * value;
   }
-  row.factor = rsqrtf(__fdividef(SumOverLanes(squares, lanes.count), channels) + norm.epsilon);
+  row.factor = NormFactor(SumOverLanes(squares, lanes.count), channels, norm.epsilon);
   return row;
 }
 
@@ -65,6 +70,16 @@ OA_DEVICE void Turn(float& x, float& y, float cos, float sin) {
   const float turned_x = x * cos - y * sin;
   y = y * cos + x * sin;
   x = turned_x;
+}
+
+// Two chunks that hold eight whole pairs: one member of each, or if interleaved, four pairs each.
+template <bool kInterleaved, class Table>
+OA_DEVICE void TurnChunks(Chunk& x, Chunk& y, const Table& cos, const Table& sin) {
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) {
+    float* neighbours = (i < kChunk / 2 ? x : y).values + 2 * i % kChunk;
+    Turn(kInterleaved ? neighbours[0] : x.values[i], kInterleaved ? neighbours[1] : y.values[i], cos[i], sin[i]);
+  }
 }
 
 // The chunk is rotated throughout, and so is its partner. `at` counts from the first rotated channel.
@@ -154,24 +169,11 @@ OA_DEVICE void TransformQuery(const Job& job, const QueryTile& tile, int index, 
 // `kQuantised` only leaves out code: false promises a cache of the data type.
 template <class T, bool kQuantised>
 OA_DEVICE void StoreInCache(const Job& job, char* row, const QuantScale& scale, int head, int channel, int channels,
-                            Chunk chunk) {
-  const DataType type = job.problem.cache.type;
-  const int count = Min(channels - channel, kChunk);
-  if (!kQuantised || type == job.problem.type) {
-    return StoreChunk(reinterpret_cast<T*>(row) + channel, count, job.whole_cache, chunk);
+                            const Chunk& chunk) {
+  if (kQuantised && job.problem.cache.type != job.problem.type) {
+    return StoreQuantised(job, row, channel, channels, LoadScales(scale, head, channel, channels), chunk);
   }
-  const int bits = type == DataType::kUInt8 ? 4 : 8;
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) chunk.values[i] /= scale.At(head, Min(channel + i, channels - 1));
-  const uint64_t codes = Encode(type, chunk);
-  char* to = row + channel * bits / 8;
-  if (!job.whole_cache) {
-    for (int i = 0; i < CeilDiv(count * bits, 8); ++i) to[i] = static_cast<char>(codes >> 8 * i);
-  } else if (bits == 8) {
-    *reinterpret_cast<uint64_t*>(to) = codes;
-  } else {
-    *reinterpret_cast<uint32_t*>(to) = static_cast<uint32_t>(codes);
-  }
+  StoreChunk(reinterpret_cast<T*>(row) + channel, channels - channel, job.whole_cache, chunk);
 }
 
 // Where a new key and its value come from, and where they go.

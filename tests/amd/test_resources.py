@@ -9,7 +9,11 @@ import pytest
 
 LIBRARY = os.environ.get("ORT_ATTENTION_HIP_BUILD")
 WAVE_SIZES = {"gfx90a": 64, "gfx940": 64, "gfx1030": 32}
-FAMILIES = {"MfmaAttention", "PortableAttention", "MergeKernel", "PrepareKernel", "RotaryKernel", "CopyKernel"}
+FAMILIES = {
+    "MfmaAttention",
+    "PortableAttention",
+    *(f"{x}Kernel" for x in ("Merge", "Prepare", "Rotary", "Copy", "Widen")),
+}
 
 pytestmark = [
     pytest.mark.skipif(not LIBRARY, reason="needs the HIP build that .ci/hip makes"),

@@ -172,13 +172,17 @@ def _value(case, name, index, value, nan, right=None):
     return Bad(case, setting(name, index, value), f"{name}|{value}", nan, right)
 
 
+def _size(case):
+    return f"{case.new}_tokens" + "_quantised" * bool(case.quantised)
+
+
 # Each for a few new tokens and for many, which take different kernels. A paged output has its entries end to end.
 BAD_VALUES = {
     **{f"rotary_id_{v}": _value(ROTARY, "position_ids", (1, 2), v, at[1, 2], at[0,]) for v in (-1, 14, 2**40)},
     **{f"rotary_start_{v}": _value(START, "position_ids", 0, v, at[:, -1]) for v in (-5, 14, 2**63 - 1)},
     **{
-        f"{name}_{case.new}_tokens": bad
-        for case in (CHUNK, LONG_CHUNK)
+        f"{name}_{_size(case)}": bad
+        for case in (CHUNK, LONG_CHUNK, INT8, replace(LONG_CHUNK, quantised="int8", norm=True))
         for name, bad in {
             "no_keys": _value(case, "seqlens_k", 0, -1, at[0,], at[1,]),
             "most_negative_length": _value(case, "seqlens_k", 1, INT_MIN, at[1,], at[0,]),
@@ -192,7 +196,7 @@ BAD_VALUES = {
         }.items()
     },
     **{
-        f"sparse_{name}_{case.new}_tokens": bad
+        f"sparse_{name}_{_size(case)}": bad
         for case in (SPARSE, LONG_SPARSE)
         for name, bad in {
             "length": _value(case, "key_total_sequence_lengths", 1, 9999, at[1,], at[0,]),
@@ -204,8 +208,8 @@ BAD_VALUES = {
         }.items()
     },
     **{
-        f"paged_{name}_{case.new}_tokens": bad
-        for case in (PAGED, LONG_PAGED)
+        f"paged_{name}_{_size(case)}": bad
+        for case in (PAGED, LONG_PAGED, replace(LONG_PAGED, quantised="fp8", norm=True))
         for first, second in [(at[: case.new,], at[case.new :,])]
         for name, bad in {
             "negative_past": _value(case, "past_seqlens", 0, -1, first, second),

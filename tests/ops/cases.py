@@ -143,6 +143,13 @@ OPTION_CASES = [
     *cross("scale_and_softcap_zero", DRAFT, scale=0.0, softcap=0.0),
     *cross("scores_rise_past_overflow", CHUNK, DECODE, drift=(0, 120)),
     *cross("scores_fall_past_underflow", CHUNK, DRAFT, drift=(20, -120)),
+    # Hopper caps by a polynomial while the largest score is well inside the cap. These enter and leave that range.
+    *(
+        replace(
+            CHUNK, name=f"softcap_{cap}_scores_from_{first}_to_{last}", past=(900,), softcap=cap, drift=(first, last)
+        )
+        for cap, first, last in ((50.0, 0, 70), (50.0, 16, 16), (30.0, -2, -200), (50.0, -40, 10), (1e4, 20, 400))
+    ),
     *cross("scores_all_far_below_zero", PROMPT, DECODE, drift=(-110, -110)),
     *cross("not_causal", PROMPT, CHUNK, DRAFT, causal=False),
     *everywhere("window_100", window=100, smoke=(CHUNK,)),
@@ -199,7 +206,7 @@ QUANTISED_CASES = [
     *cross("int4_head_size_20", CHUNK, DECODE, quantised="int4", head_size=20, rotary=10),
     *cross("int8_head_size_80", CHUNK, DECODE, quantised="int8", head_size=80, per_channel="kv"),
     *cross("fp8_window_softcap_sinks", DRAFT, quantised="fp8", window=200, softcap=5.0, sinks="heads"),
-    *cross("int8_sliding", DRAFT, quantised="int8", window=40, cache="sliding"),
+    *cross("int8_sliding", CHUNK, DRAFT, quantised="int8", window=40, cache="sliding"),
     *cross("int8_weights_out", DRAFT, quantised="int8", qk_output=2),
 ]
 

@@ -68,10 +68,11 @@ struct Scoring {
     unit = adjusts ? 1 : factor;
   }
 
-  // Of the scores [first, end). Each call stays a branch of its own, so the assembler leaves it where it is.
+  // Of the scores [first, end), if `capped`. Each call stays a branch of its own, so the assembler leaves it where it
+  // is.
   template <class T, int kCount>
-  OA_DEVICE void Cap(const AttentionProblem& p, float (&scores)[kCount], int first = 0, int end = kCount) const {
-    if (!Opaque(p.softcap > 0)) return;
+  OA_DEVICE void Cap(bool capped, float (&scores)[kCount], int first = 0, int end = kCount) const {
+    if (!Opaque(capped)) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if (i >= first && i < end) scores[i] = Tanh<T>(scores[i] * inner);
@@ -114,6 +115,9 @@ struct RunningSoftmax {
   // A row's reference moves only when a score passes it by this many powers of two. Weights stay far from float16's
   // limit, and after the first keys the sums almost never need rescaling.
   static constexpr int kSlack = 6;
+
+  // Of a row's weights in one lane, out of `count` scores.
+  static OA_SHARED constexpr int LargestSum(int count) { return count / 2 << kSlack; }
 
   float reference[2] = {-INFINITY, -INFINITY};
   float sum[2] = {0, 0};  // of this lane's columns
@@ -165,6 +169,12 @@ struct RunningSoftmax {
   // changed nothing. A row that has no reference yet gets infinite weights, and fails too.
   template <int kCount, class Put>
   OA_DEVICE bool TryUpdate(const Scoring& scoring, const float (&scores)[kCount], Put put) {
+    return TryUpdate(scoring, scores, put, [&](float) { return scoring.unit * kLog2E; });
+  }
+
+  // `factor(score)` takes a score to powers of two.
+  template <int kCount, class Put, class Factor>
+  OA_DEVICE bool TryUpdate(const Scoring& scoring, const float (&scores)[kCount], Put put, const Factor& factor) {
     const float unit = scoring.unit * kLog2E;
     float sums[4];
 #pragma unroll
@@ -172,13 +182,13 @@ struct RunningSoftmax {
       float weights[2];
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
-        weights[j] = Exp2(fmaf(scores[i + j], unit, -reference[i / 2 % 2] * unit));
+        weights[j] = Exp2(fmaf(scores[i + j], factor(scores[i + j]), -reference[i / 2 % 2] * unit));
         sums[i % 4 + j] = i < 4 ? weights[j] : sums[i % 4 + j] + weights[j];
       }
       put(i / 2, weights[0], weights[1]);
     }
     const float upper = sums[0] + sums[1], lower = sums[2] + sums[3];
-    if (__any_sync(~0u, fmaxf(upper, lower) > (kCount / 2 << kSlack))) return false;
+    if (__any_sync(~0u, fmaxf(upper, lower) > LargestSum(kCount))) return false;
     sum[0] += upper;
     sum[1] += lower;
     return true;

@@ -26,10 +26,6 @@ OA_DEVICE uint32_t FindOtherWriters(const Job& job, const QueryTile& tile) {
   constexpr int kPerLane = kRoundSpans * kRuns / 32;
   const AttentionProblem& p = job.problem;
   const int lane = threadIdx.x % 32;
-  const TokenOwner owner = FindOwner(p, Min(lane, p.lengths.tokens - 1));
-  const bool other = owner.HasKey() && !(owner.entry == tile.entry && InOwnSpans(job, tile, owner.token));
-  const int written = other ? RunOf(p.cache, FindNewSlot(p.cache, owner.sequence, owner.entry, owner.token)) : -1;
-
   uint32_t writers = 0;
 #pragma unroll 1
   for (SpanRun spans = SpansOf(job, tile); spans.count > 0; spans = spans.NextRound()) {
@@ -39,6 +35,10 @@ OA_DEVICE uint32_t FindOtherWriters(const Job& job, const QueryTile& tile) {
       const int key = spans.FirstKey(Min(i * 32 / kRuns + lane / kRuns, spans.count - 1)) + lane % kRuns * kPageRun;
       read[i] = RunOf(p.cache, FindSlot(p.cache, tile.sequence, tile.entry, Min(key, tile.sequence.keys - 1)));
     }
+    // After those reads are on their way, since each wait for memory adds to the block's time.
+    const TokenOwner owner = FindOwner(p, Min(lane, p.lengths.tokens - 1));
+    const bool other = owner.HasKey() && !(owner.entry == tile.entry && InOwnSpans(job, tile, owner.token));
+    const int written = other ? RunOf(p.cache, FindNewSlot(p.cache, owner.sequence, owner.entry, owner.token)) : -1;
 #pragma unroll 2
     for (int token = 0; token < p.lengths.tokens; ++token) {
       const int run = __shfl_sync(~0u, written, token);
@@ -61,12 +61,12 @@ OA_DEVICE void PoisonStrayTokens(const Job& job) {
   }
 }
 
-// The last warp takes the first tokens, and the one before it looks for other writers, while the first one scans.
+// The last warp takes the first tokens, while the first one looks for other writers, in the pages that it will scan.
 template <class Shape>
 OA_DEVICE void Append(const Job& job, const QueryTile& tile, int warp) {
   constexpr int kLanes = LanesPerRow(Shape::kKeyChannels);
   const int lane = threadIdx.x % 32, tokens = tile.sequence.new_keys;
-  uint32_t others = OA_RARELY(job.Ragged() && warp == kWarps - 2) ? FindOtherWriters(job, tile) : 0;
+  uint32_t others = OA_RARELY(job.Ragged() && warp == 0) ? FindOtherWriters(job, tile) : 0;
 #pragma unroll 1
   for (int first = (warp + 1) % kWarps * 32 / kLanes; first < tokens || others; first += kThreads / kLanes) {
     TokenOwner owner = {tile.entry, tile.sequence, first + lane / kLanes};

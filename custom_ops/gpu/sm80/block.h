@@ -50,6 +50,7 @@ class Block {
     const float key_scale = kQuantised ? LargestKeyScale() : 1;
     // Before any keys are asked for: a load that queues behind those takes several microseconds.
     if (!copies_queries) TransformQueries(key_scale);
+    if (kQuantised && AnyLacksPosition(p_, tile_.sequence, tile_.entry, kThreads)) table_.faulty = 1;
     if constexpr (!Shape::kWide) softmax_[0].IgnoreRowsFrom(tile_.rows - FirstRow());
     const Scoring scoring(p_, p_.scale * (kQuantised ? key_scale * CodeUnit(p_.cache.type) : 1));
     const Scanner<BlockSync> scanner = {job_, tile_, table_, static_cast<int>(threadIdx.x), kThreads, {}};
@@ -209,7 +210,7 @@ class Block {
     Math::template QueryTimesKeys<Shape::kKeyChannels, kStepKeys, Shape::kQueryPitch, Shape::kKeyPitch>(
         own_queries_, own_keys_ + stage + key * Shape::kKeyPitch, scores);
 #pragma unroll
-    for (int m = 0; m < kRowTiles; ++m) scoring.Cap<T>(p_, scores[m]);
+    for (int m = 0; m < kRowTiles; ++m) scoring.Cap<T>(p_.softcap > 0, scores[m]);
     weigh(scores);
     Math::template WeightsTimesValues<Shape::kValueChannels, kStepKeys, Shape::kValuePitch>(
         scores, own_values_ + stage + key * Shape::kValuePitch, sums_);

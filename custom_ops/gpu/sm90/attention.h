@@ -62,14 +62,14 @@ AttentionKernel KernelOf(const Job& job) {
 }
 
 // Heads are padded with zeros to the next sizes listed here, in shared memory only.
-template <class T>
+template <class T, bool kCapped>
 AttentionKernel Choose(const Job& job) {
   const auto fits = [&p = job.problem](int key, int value) { return p.head_size <= key && p.value_head_size <= value; };
-  if (fits(64, 64)) return KernelOf<Shape<T, 64, 64>>(job);
-  if (fits(96, 96)) return KernelOf<Shape<T, 96, 96>>(job);
-  if (fits(128, 128)) return KernelOf<Shape<T, 128, 128>>(job);
-  if (fits(192, 128)) return KernelOf<Shape<T, 192, 128>>(job);
-  if (fits(256, 256)) return KernelOf<Shape<T, 256, 256>>(job);
+  if (fits(64, 64)) return KernelOf<Shape<T, 64, 64, kCapped>>(job);
+  if (fits(96, 96)) return KernelOf<Shape<T, 96, 96, kCapped>>(job);
+  if (fits(128, 128)) return KernelOf<Shape<T, 128, 128, kCapped>>(job);
+  if (fits(192, 128)) return KernelOf<Shape<T, 192, 128, kCapped>>(job);
+  if (fits(256, 256)) return KernelOf<Shape<T, 256, 256, kCapped>>(job);
   return {};
 }
 

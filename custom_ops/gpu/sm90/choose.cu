@@ -45,9 +45,14 @@ Arguments MakeArguments(const Job& job) {
           box_rows};
 }
 
-// The build compiles each type in a file of its own.
-template <class T>
+// The build compiles each of these in a file of its own.
+template <class T, bool kCapped>
 AttentionKernel Choose(const Job& job);
+
+template <class T>
+AttentionKernel ChooseFor(const Job& job) {
+  return job.problem.softcap > 0 ? Choose<T, true>(job) : Choose<T, false>(job);
+}
 
 }  // namespace sm90
 
@@ -55,7 +60,7 @@ AttentionKernel ChooseSm90Kernel(const Job& job) {
   const AttentionProblem& p = job.problem;
   if (p.type == DataType::kFloat32 || p.cache.type != p.type) return {};
   if (job.cache_alignment < 16 || p.cache.rows == 0 || sm90::CountBlocks(p) == 0) return {};
-  return p.type == DataType::kFloat16 ? sm90::Choose<Half>(job) : sm90::Choose<BFloat16>(job);
+  return p.type == DataType::kFloat16 ? sm90::ChooseFor<Half>(job) : sm90::ChooseFor<BFloat16>(job);
 }
 
 }  // namespace oa::gpu

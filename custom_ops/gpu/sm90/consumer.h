@@ -5,6 +5,7 @@
 
 #include "gpu/nvidia/fragment_output.h"
 #include "gpu/sm90/pipeline.h"
+#include "gpu/sm90/polynomial_cap.h"
 
 namespace oa::gpu::sm90 {
 
@@ -15,9 +16,10 @@ class Consumer {
   static constexpr int kScores = Shape::kKeys / 2, kSums = Shape::kValueChannels / 2;
   static constexpr int kValueSteps = Shape::kKeys / 16;
   // As many scores as the special-function unit caps while the tensor cores do one step of the product with V.
-  // The steps of 64 channels are too short: breaking them up slows every call by 4%.
-  static constexpr int kCappedInStep = Shape::kValueChannels > 64 ? 6 * Shape::kValueChannels / 128 : 0;
+  static constexpr int kCappedInStep = Shape::kCapped ? 6 * Shape::kValueChannels / 128 : 0;
   static constexpr int kCappedMeanwhile = (kValueSteps - 2) * kCappedInStep;
+  // With wider values, the products take long enough to hide tanh.
+  static constexpr bool kHasPolynomial = Shape::kCapped && Shape::kValueChannels <= 128;
   // Hardware barriers; each warpgroup adds its number.
   static constexpr int kTurnBarrier = 1, kGroupBarrier = 3;
 
@@ -54,12 +56,17 @@ class Consumer {
       MultiplyValues(previous, weights, sums, [&](int step) { CapMeanwhile(step, scores); });
       PassTurn();
       flags = Flags();
-      if (kCappedInStep == 0) AwaitProducts<1>();
+      if (!Shape::kCapped) AwaitProducts<1>();
       TakeScores(item, flags, scores, kCappedMeanwhile);
       FinishValues(previous, weights, sums);
 
       const bool plain = !(flags & Tile::kMasked) && !(previous_flags & Tile::kLast) && !scoring_.adjusts;
-      if (plain && softmax.TryUpdate(scoring_, scores, put)) continue;
+      if (by_polynomial_) {
+        if (plain && softmax.TryUpdate(scoring_, scores, put, polynomial_)) continue;
+        scoring_.Cap<T>(true, scores);
+      } else if (plain && softmax.TryUpdate(scoring_, scores, put)) {
+        continue;
+      }
       if (previous_flags & Tile::kLast) {
         Write(item - 1, previous_flags, softmax, sums);
         __syncwarp();  // or the assembler takes the loop for divergent, and feeds each product through vector registers
@@ -80,6 +87,10 @@ class Consumer {
   OA_DEVICE void AwaitTurn() const { asm volatile("bar.sync %0, 256;" ::"r"(kTurnBarrier + group_) : "memory"); }
   OA_DEVICE void PassTurn() const { asm volatile("bar.arrive %0, 256;" ::"r"(kTurnBarrier + 1 - group_) : "memory"); }
   OA_DEVICE int Row() const { return group_ * 64 + threadIdx.x / 32 % 4 * 16 + FragmentRow(); }
+
+  OA_DEVICE void Cap(float (&scores)[kScores], int first, int end) const {
+    if constexpr (Shape::kCapped) scoring_.Cap<T>(!by_polynomial_, scores, first, end);
+  }
 
   OA_DEVICE const QueryTile& Item(unsigned item) const { return shared_.items[item % kItemRing]; }
 
@@ -114,9 +125,9 @@ class Consumer {
   // A warp stalls while it issues a product whose operand is in registers, so work that is to overlap the product
   // with V must come between its steps. Q K^T is done by the second of them.
   OA_DEVICE void CapMeanwhile(int step, float (&scores)[kScores]) const {
-    if (kCappedInStep == 0 || step == 0 || step == kValueSteps - 1) return;
+    if (!Shape::kCapped || step == 0 || step == kValueSteps - 1) return;
     if (step == 1) CommitProducts(), AwaitProducts<1>(), Pin(scores);
-    scoring_.Cap<T>(job_.problem, scores, (step - 1) * kCappedInStep, step * kCappedInStep);
+    Cap(scores, (step - 1) * kCappedInStep, step * kCappedInStep);
     Pin(scores);
     BeginProducts();
   }
@@ -126,12 +137,12 @@ class Consumer {
     Pin(scores);
     shared_.keys.Release(tiles_);
     if (flags & Tile::kLast) shared_.queries.Release(item);
-    scoring_.Cap<T>(job_.problem, scores, capped);
+    Cap(scores, capped, kScores);
   }
 
   // The long way from scores to weights.
   OA_DEVICE void Weigh(unsigned item, uint32_t flags, RunningSoftmax& softmax, float (&scores)[kScores],
-                       uint32_t (&weights)[kScores / 2]) const {
+                       uint32_t (&weights)[kScores / 2]) {
     const QueryTile& tile = Item(item);
     const Tile& keys = shared_.key_tiles[tiles_ % kPlannedTiles];
     if (scoring_.adjusts) {
@@ -149,6 +160,7 @@ class Consumer {
       }
     }
     softmax.Update<kScores / 4>(job_.problem, scoring_, scores);
+    by_polynomial_ = kHasPolynomial && polynomial_.Suits<kScores>(softmax);
 #pragma unroll
     for (int i = 0; i < kScores / 2; ++i) weights[i] = Pack<T>(scores[2 * i], scores[2 * i + 1]);
   }
@@ -201,7 +213,9 @@ class Consumer {
   Shared<Shape>& shared_;
   const int group_;
   const Scoring scoring_;
-  unsigned tiles_ = 0;  // the number of the current key tile
+  const PolynomialCap polynomial_{scoring_};
+  bool by_polynomial_ = false;  // the next tile is capped along with its exponentials
+  unsigned tiles_ = 0;          // the number of the current key tile
 };
 
 }  // namespace oa::gpu::sm90

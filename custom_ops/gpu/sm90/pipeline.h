@@ -23,9 +23,11 @@ struct Arguments {
   int box_rows;
 };
 
-template <class T, int kKeySize, int kValueSize>
+// Softcap has kernels of its own: its branches in the main loop would cost every other call up to 5% (H200).
+template <class T, int kKeySize, int kValueSize, bool kHasCap>
 struct Shape {
   using Data = T;
+  static constexpr bool kCapped = kHasCap;
   static constexpr int kKeyChannels = kKeySize, kValueChannels = kValueSize;
   static constexpr int kKeyPanels = CeilDiv(kKeySize, kPanel), kValuePanels = CeilDiv(kValueSize, kPanel);
   // The registers bound the keys of a tile, and 227 KiB of shared memory the buffers.

@@ -57,11 +57,7 @@ OA_DEVICE void RotateRow(const Rotation& rotation, int64_t table_row, char* buff
     const Table c = next_cos, s = next_sin;
     if (const int next = pair + kChunk; next < half)
       next_cos = Table::Load(cos + next), next_sin = Table::Load(sin + next);
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      float* neighbours = (i < kChunk / 2 ? x : y).values + 2 * i % kChunk;
-      Turn(kInterleaved ? neighbours[0] : x.values[i], kInterleaved ? neighbours[1] : y.values[i], c[i], s[i]);
-    }
+    TurnChunks<kInterleaved>(x, y, c, s);
     StoreChunk(x_at, kChunk, true, x);
     StoreChunk(y_at, kChunk, true, y);
   }
