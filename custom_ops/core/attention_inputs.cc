@@ -113,6 +113,12 @@ AttentionProblem DescribeTokens(const AttentionAttributes& attributes, const Ten
   return p;
 }
 
+void ExpectRoom(const Call& call, size_t bytes, const char* what, int total) {
+  if (bytes <= call.MemoryBytes()) return;
+  Fail("out of memory: with total_sequence_length ", total, ", ", what, " takes ", bytes, " bytes, but the device has ",
+       call.MemoryBytes());
+}
+
 void DescribeOutput(AttentionProblem& p, Call& call, const Tensor& query) {
   call.CheckLimits(p);
   const Shape shape = WithHidden(query.shape, p.heads, p.value_head_size);

@@ -8,6 +8,9 @@ namespace oa {
 // Q, K and V are (batch, tokens, hidden), or (tokens, hidden) if `ragged`; packed if `key` and `value` are absent.
 AttentionProblem DescribeTokens(const AttentionAttributes& attributes, const Tensor& query, const Tensor& key,
                                 const Tensor& value, bool ragged);
+// For memory whose size no input bounds. Once ONNX Runtime's arena has been asked for too much, it takes all that it
+// can get at its next growth, which may stall the process.
+void ExpectRoom(const Call& call, size_t bytes, const char* what, int total);
 // Allocates output 0, shaped like `query` but for its last dimension.
 void DescribeOutput(AttentionProblem& p, Call& call, const Tensor& query);
 // For a feature, `what`, that pairs each new key with a query.

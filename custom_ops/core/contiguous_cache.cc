@@ -67,6 +67,12 @@ ContiguousCache::ContiguousCache(AttentionProblem& p, const Tensor& past_key, co
   p.cache.rows = evicts ? past_rows_ + p.key_length : present_rows_;
 }
 
+void ContiguousCache::CheckRoom(const Call& call, const AttentionProblem& p) const {
+  if (present_rows_ <= past_rows_) return;
+  const size_t bytes = CacheBytes(p, present_rows_, p.head_size) + CacheBytes(p, present_rows_, p.value_head_size);
+  ExpectRoom(call, bytes, "the cache", p.lengths.total);
+}
+
 void ContiguousCache::Run(Call& call, const AttentionProblem& p, bool has_present_key, bool has_present_value) const {
   AttentionPlan plan;
   plan.problem = p;

@@ -11,6 +11,8 @@ class ContiguousCache {
   // Checks the shapes against `p`, which has its sizes, total length and cache type, and enters the row counts.
   ContiguousCache(AttentionProblem& p, const Tensor& past_key, const Tensor& past_value, bool sliding);
 
+  // Throws Error if the cache would grow past the device's memory. Comes before any output is allocated.
+  void CheckRoom(const Call& call, const AttentionProblem& p) const;
   // Allocates outputs 1 and 2, where the node has them, and runs the validated problem.
   void Run(Call& call, const AttentionProblem& p, bool has_present_key, bool has_present_value) const;
 

@@ -83,10 +83,14 @@ class GroupQueryAttention final : public Operator {
     DescribeKeyMask(p, call.Input(kKeyMask));
     if (p.sinks) p.zero_sink = false;
     if (call.CanReadValues() && !IsEmpty(p)) CheckValues(p, "seqlens_k");
+    cache.CheckRoom(call, p);
+    const Shape qk_shape = {p.batch, p.heads, p.query_length, p.lengths.total};
+    if (qk_mode_ != QkOutput::kNone)
+      ExpectRoom(call, RowBytes(p.type, qk_shape.Elements()), "output_qk", p.lengths.total);
 
     DescribeOutput(p, call, query);
     p.qk_mode = qk_mode_;
-    if (qk_mode_ != QkOutput::kNone) p.qk = call.Output(kOutputQk, {p.batch, p.heads, p.query_length, p.lengths.total});
+    if (qk_mode_ != QkOutput::kNone) p.qk = call.Output(kOutputQk, qk_shape);
     cache.Run(call, p, has_present_key_, has_present_value_);
   }
 

@@ -39,6 +39,8 @@ class Call {
   virtual bool CanReadValues() const = 0;
   // Throws Error for sizes past this backend's own limits. Comes before any output is allocated.
   virtual void CheckLimits(const AttentionProblem&) const {}
+  // All that the backend's device has, used or not.
+  virtual size_t MemoryBytes() const = 0;
 
   virtual void Attend(const AttentionPlan& plan) = 0;
   virtual void Rotate(const RotaryProblem& problem) = 0;

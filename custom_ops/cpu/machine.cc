@@ -1,8 +1,10 @@
 #include "cpu/machine.h"
 
+#include <sys/sysinfo.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdint>
 #include <thread>
 
 namespace oa::cpu {
@@ -18,6 +20,14 @@ size_t Level2CacheBytes() {
   if (reported > 0) return reported;
 #endif
   return 512 << 10;
+}
+
+size_t MemoryBytes() {
+  static const size_t bytes = [] {
+    struct sysinfo info;
+    return sysinfo(&info) == 0 ? (size_t{info.totalram} + info.totalswap) * info.mem_unit : SIZE_MAX;
+  }();
+  return bytes;
 }
 
 #ifdef __x86_64__

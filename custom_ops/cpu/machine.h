@@ -9,6 +9,7 @@ inline constexpr int kCacheLine = 64;
 
 int HardwareThreads();
 size_t Level2CacheBytes();
+size_t MemoryBytes();  // with the swap
 
 bool CpuHasAvx2();
 bool CpuHasAvx512();

@@ -46,6 +46,7 @@ Device Describe(int index) {
   device.multiprocessors = properties.multiProcessorCount;
   device.shared_per_block = device.shared_per_multiprocessor = kLdsBytes;
   device.l2_bytes = properties.l2CacheSize;
+  device.memory_bytes = properties.totalGlobalMem;
   return device;
 }
 
@@ -67,18 +68,16 @@ constexpr size_t kSharedWithoutAsking = 48 << 10;
 __global__ void Probe() {}
 
 Device Describe(int index) {
-  const auto read = [&](cudaDeviceAttr attribute) {
-    int value = 0;
-    Check(cudaDeviceGetAttribute(&value, attribute, index), "query the GPU");
-    return value;
-  };
+  cudaDeviceProp properties;
+  Check(cudaGetDeviceProperties(&properties, index), "query the GPU");
   Device device;
   device.index = index;
-  device.capability = 10 * read(cudaDevAttrComputeCapabilityMajor) + read(cudaDevAttrComputeCapabilityMinor);
-  device.multiprocessors = read(cudaDevAttrMultiProcessorCount);
-  device.shared_per_block = read(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-  device.shared_per_multiprocessor = read(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
-  device.l2_bytes = read(cudaDevAttrL2CacheSize);
+  device.capability = 10 * properties.major + properties.minor;
+  device.multiprocessors = properties.multiProcessorCount;
+  device.shared_per_block = static_cast<int>(properties.sharedMemPerBlockOptin);
+  device.shared_per_multiprocessor = static_cast<int>(properties.sharedMemPerMultiprocessor);
+  device.l2_bytes = properties.l2CacheSize;
+  device.memory_bytes = properties.totalGlobalMem;
   cudaFuncAttributes compiled;
   if (cudaFuncGetAttributes(&compiled, Probe) != cudaSuccess) {
     Fail("this build has no kernels for a GPU of compute capability ", device.capability / 10, ".",

@@ -13,6 +13,7 @@ struct Device {
   int shared_per_block;  // bytes, at most
   int shared_per_multiprocessor;
   int l2_bytes;
+  size_t memory_bytes;
   bool overlaps_launches;  // see AwaitPreviousKernel
 };
 

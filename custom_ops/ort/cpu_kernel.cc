@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "cpu/backend.h"
+#include "cpu/machine.h"
 #include "ort/kernel.h"
 #include "ort/scratch.h"
 
@@ -21,6 +22,7 @@ class CpuKernel final : public Kernel {
 
     Scratch& scratch() override { return scratch_; }
     bool CanReadValues() const override { return true; }
+    size_t MemoryBytes() const override { return cpu::MemoryBytes(); }
     void Attend(const AttentionPlan& plan) override { kernels_.attention(plan, *this, scratch_); }
     void Rotate(const RotaryProblem& problem) override { kernels_.rotary(problem, *this, scratch_); }
     void Copy(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }

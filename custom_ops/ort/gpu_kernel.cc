@@ -1,5 +1,6 @@
 // Runs a node on ONNX Runtime's GPU provider, on its stream and without synchronising.
 #include "gpu/backend.h"
+#include "gpu/device.h"
 #include "gpu/runtime.h"
 #include "ort/kernel.h"
 #include "ort/plugin/name.h"
@@ -24,6 +25,7 @@ class GpuKernel : public Kernel {
 
     Scratch& scratch() override { return scratch_; }
     bool CanReadValues() const override { return false; }
+    size_t MemoryBytes() const override { return gpu::CurrentDevice().memory_bytes; }
     void CheckLimits(const AttentionProblem& problem) const override { gpu::CheckLimits(problem); }
     void Attend(const AttentionPlan& plan) override { gpu::Attend(plan, options_, stream_, scratch_); }
     void Rotate(const RotaryProblem& problem) override { gpu::Rotate(problem, stream_); }

@@ -12,7 +12,7 @@ import ort_attention
 from models.decoder import DecoderConfig, build_decoder
 from ort_attention import InputError, library, plugin
 from ort_attention.files import save_model
-from tests.amd.targets import ABSENCE, NEIGHBOURS, target
+from tests.amd.targets import ABSENCE, IS_HIP, NEIGHBOURS, target
 from tests.ops.backends import CPU_PROVIDER, CUDA_PROVIDER, Run
 from tests.ops.inputs import Attention, prepared
 from tests.ops.tolerance import assert_matches
@@ -21,6 +21,12 @@ DECODER = DecoderConfig(hidden=128, head_size=32)
 STEP = Attention("step", past=(700, 7), rotary=0)
 needs_plugin = pytest.mark.skipif(bool(ABSENCE), reason=ABSENCE or "")
 beside_each = pytest.mark.parametrize("neighbour", [CPU_PROVIDER, *NEIGHBOURS])
+
+
+@pytest.fixture(autouse=True)
+def full_float32(monkeypatch):
+    """On an NVIDIA GPU, our float32 products would otherwise use TF32."""
+    monkeypatch.setenv("ORT_ATTENTION_TF32", "0")
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +125,7 @@ def test_options_serve_a_second_session_but_not_other_providers(models):
     options = onnxruntime.SessionOptions()
     for _ in range(2):
         assert start(models[1], CPU_PROVIDER, options).get_providers() == [plugin.PROVIDER, CPU_PROVIDER]
-    with pytest.raises(InputError, match="already have other providers"):
+    with pytest.raises(InputError, match="already have other providers" if IS_HIP else "no HIP kernels"):
         ort_attention.InferenceSession(models[1], options, [plugin.MIGRAPHX_PROVIDER])
     with pytest.raises(InputError, match=r"device_id must name one of the \d GPUs that were found, but is '99'"):
         ort_attention.InferenceSession(models[1], providers=[(plugin.PROVIDER, {"device_id": 99})])

@@ -88,6 +88,7 @@ class ReplayedCall final : public Node, public Call, public Scratch, public Thre
   void* Output(int slot, const Shape&) override { return outputs_.at(slot); }
   Scratch& scratch() override { return *this; }
   bool CanReadValues() const override { return true; }
+  size_t MemoryBytes() const override { return SIZE_MAX; }
   void Attend(const AttentionPlan& plan) override { cpu::SelectKernels().attention(plan, *this, *this); }
   void Rotate(const RotaryProblem& problem) override { cpu::SelectKernels().rotary(problem, *this, *this); }
   void Copy(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }

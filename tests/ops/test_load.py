@@ -3,6 +3,8 @@
 import gc
 import os
 import re
+import resource
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -128,16 +130,54 @@ def test_1_000_sessions_leave_memory_flat(target):
     assert (sessions_of(call.domain) - unavoidable).max() <= 8 * MIB
 
 
+@contextmanager
+def address_space_grows_by_at_most(more):
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (resident("VmSize") + more, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+def growing_call(target, outputs, total):
+    """With query_seqlens the cache grows to `total` rows, each of 512 KiB or more."""
+    case = Attention("vast", past=(1,) * 4, real=(1,) * 4, heads=64, kv_heads=64, head_size=512, cache="separate")
+    valid = replace(case.call(target.dtype), outputs=OUTPUTS[case.op][:outputs])
+    return valid, valid.with_inputs(total_sequence_length=np.array(total, np.int32))
+
+
 @on(EACH_DEVICE)
 @pytest.mark.parametrize("outputs", [1, 3], ids=["for_scratch", "for_the_present"])
 def test_session_survives_running_out_of_memory(outputs, target):
-    case = Attention("vast", past=(1,) * 4, real=(1,) * 4, heads=64, kv_heads=64, head_size=512, cache="separate")
-    valid = replace(case.call(target.dtype), outputs=OUTPUTS[case.op][:outputs])
-    # With query_seqlens the cache grows to `total` rows, which here is more than a process can address.
-    run = Run(target, valid.with_inputs(total_sequence_length=np.array(2**29, np.int32)), expected={})
-    with pytest.raises(Exception, match=r"(?i)memory|alloc"):
+    valid, vast = growing_call(target, outputs, total=2048)
+    session = target.session(valid.model(), **{"gpu_mem_limit": str(256 * MIB)} if target.on_gpu else {})
+    run = Run(target, vast, {}, session)
+    limit = nullcontext() if target.on_gpu else address_space_grows_by_at_most(256 * MIB)
+    with pytest.raises(Exception, match=r"(?i)memory|alloc") as failure, limit:
+        run.launch()
+    assert "the device has" not in str(failure.value)
+    target.check(valid, session=session)
+
+
+@on(EACH_DEVICE)
+@pytest.mark.parametrize("outputs", [1, 3], ids=["for_scratch", "for_the_present"])
+def test_cache_larger_than_the_device_is_refused_before_it_is_asked_for(outputs, target):
+    valid, vast = growing_call(target, outputs, total=2**24)
+    run = Run(target, vast, expected={})
+    with pytest.raises(Exception, match=f"out of memory: with total_sequence_length {2**24}, the cache takes"):
         run.launch()
     target.check(valid, session=run.session)
+
+
+@on(EACH_DEVICE)
+def test_scores_larger_than_the_device_are_refused_before_they_are_asked_for(target):
+    case = Attention("scores", heads=1, kv_heads=1, head_size=1, cache="none", qk_output=1, poison=False)
+    tokens = np.zeros((1, 2**21, 1), target.dtype)
+    lengths = {"seqlens_k": np.array([2**21 - 1], np.int32), "total_sequence_length": np.array(2**21, np.int32)}
+    call = case.call(target.dtype).with_inputs(query=tokens, key=tokens, value=tokens, **lengths)
+    with pytest.raises(Exception, match=r"out of memory: .* output_qk takes"):
+        Run(target, call, expected={}).launch()
 
 
 @on(gpu_only(EACH_DEVICE))

@@ -35,7 +35,8 @@ hipError_t hipDeviceSynchronize() { return hipSuccess; }
 
 // Enough compute units that short decodes are split, and few enough that prompts are not.
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int) {
-  *properties = {"gfx90a:sramecc+:xnack-", /*multiProcessorCount=*/8, /*l2CacheSize=*/1 << 20};
+  *properties = {"gfx90a:sramecc+:xnack-", /*multiProcessorCount=*/8, /*l2CacheSize=*/1 << 20,
+                 /*totalGlobalMem=*/size_t{16} << 30};
   return hipSuccess;
 }
 

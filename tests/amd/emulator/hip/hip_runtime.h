@@ -53,6 +53,7 @@ struct hipDeviceProp_t {
   char gcnArchName[256];
   int multiProcessorCount;
   int l2CacheSize;
+  size_t totalGlobalMem;
 };
 
 extern "C" {
