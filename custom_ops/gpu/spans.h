@@ -206,7 +206,6 @@ struct Scanner {
     if (OA_RARELY(p.mask.blocks.rows)) {
       uint64_t seen_by_any = 0;
 #pragma unroll 1
-
       for (int row = BlockRows() - 1; row >= 0; --row) {
         seen_by_any |= table.listed[row][i];
         seen_by_all &= table.listed[row][i];
@@ -230,7 +229,6 @@ struct Scanner {
   // Of all the entry's tokens: the tile also reads the keys that other tiles' tokens should have written.
   OA_DEVICE void CheckSlots() const {
     const KvCache& cache = job.problem.cache;
-
     bool bad = false;
 #pragma unroll 4
     for (int token = thread; token < tile.sequence.new_keys; token += threads) {

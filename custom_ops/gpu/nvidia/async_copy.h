@@ -12,7 +12,6 @@ OA_DEVICE uint32_t SharedAddress(const void* pointer) {
 OA_DEVICE char* AlignShared(char* pointer, unsigned alignment) { return pointer + -SharedAddress(pointer) % alignment; }
 
 // 16 aligned bytes; zeros, without reading, if not `wanted`.
-
 OA_DEVICE void CopyAsync(uint32_t to, const void* from, bool wanted) {
   asm volatile(
       "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; }" ::"r"(to),

@@ -54,7 +54,6 @@ OA_DEVICE void WriteRows(const Job& job, const QueryTile& tile, int row, const R
         uint32_t words[4];
 #pragma unroll
         for (int j = 0; j < 4; ++j) words[j] = Pack<T>(pairs[i + 4 * j] * factor, pairs[i + 4 * j + 1] * factor);
-
         TransposeInQuad(words);
         const int channel = 2 * i + 4 * FragmentColumn();
         if (channel < wanted) *reinterpret_cast<uint4*>(to + channel) = {words[0], words[1], words[2], words[3]};

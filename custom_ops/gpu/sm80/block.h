@@ -25,7 +25,6 @@ class Block {
   using Math = Products<T, Shape::kStorage>;
   static constexpr bool kQuantised = Shape::kQuantised;
   static constexpr int kRowTiles = Shape::kRowTiles, kStepKeys = Shape::kStepKeys, kStageKeys = Shape::kStageKeys;
-
   static constexpr int kSums = Shape::kValueChannels / 2;
   // Only a quantised cache leaves a warp short of time. With int4, Stream saves 15% (H200).
   static constexpr bool kStreams = kQuantised && kStageKeys == kSpan;

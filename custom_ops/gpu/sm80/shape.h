@@ -9,7 +9,7 @@ inline constexpr int kWarps = 4;
 inline constexpr int kThreads = 32 * kWarps;
 inline constexpr int kMaxStages = 4;
 // Of a multiprocessor: enough to reach the memory's bandwidth. With more, some are served before others, and the last
-// blocks finish alone. On an H200, decode at 65,536 keys takes 80 us with 32 KiB, 66 with 64 KiB and 69 with 96 KiB.
+// blocks finish alone. On an H200, decode at 32,768 keys takes 39.5 us with 32 KiB, 36.2 with 64 and 37.9 with 96.
 inline constexpr int kBytesInFlight = 48 << 10;
 inline constexpr int kRingAlignment = 128;
 inline constexpr int kTileBytes = RoundUp<int>(sizeof(QueryTile), 16);
@@ -43,7 +43,6 @@ struct Shape {
   static constexpr int kResident = kWide || kChannels > 128 ? 2 : 3;
 
   static constexpr int kQueryPitch = kKeyChannels * sizeof(T) + 16;  // padded, to put eight rows on different banks
-
   static constexpr int kKeyPitch = kKeyChannels * kBits / 8;
   static constexpr int kValuePitch = kValueChannels * kBits / 8;
   static constexpr int kKeyBytes = kStageKeys * kKeyPitch;

@@ -123,7 +123,6 @@ struct Shared {
   QueryChannel queries;
   KeyChannel keys;
   ValueChannel values;
-
   PlanChannel plans;
 
   Barrier announced[kItemRing];

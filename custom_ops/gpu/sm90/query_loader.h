@@ -92,7 +92,6 @@ OA_DEVICE void LoadQueries(const Job& job, Shared<Shape>& shared) {
     shared.announced[item % kItemRing].Await(item / kItemRing);
     const QueryTile& tile = shared.items[item % kItemRing];
     const bool last = tile.rows <= 0;
-
     shared.queries.AwaitEmpty(item);
     if (!last) LoadQueryTile<Shape>(job, tile, shared.query_data[shared.queries.Slot(item)]);
     FenceForAsyncReads();
