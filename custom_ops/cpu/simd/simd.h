@@ -11,7 +11,11 @@
 
 #define OA_INLINE inline __attribute__((always_inline))
 #define OA_INLINE_LAMBDA __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__
+#define OA_UNROLL  // unrolled, the instrumented kernels take minutes to compile
+#else
 #define OA_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace oa::cpu::OA_ISA {
 
