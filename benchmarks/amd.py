@@ -16,7 +16,7 @@ from unittest import mock
 import numpy as np
 import onnxruntime
 
-from ort_attention import InputError, MismatchError, get_library_path, plugin
+from ort_attention import InputError, MismatchError, get_library_path
 from ort_attention.bench import graphs
 from ort_attention.bench.chain import ORT_DOMAIN, Chain
 from ort_attention.bench.shapes import SYNTAX, Shape
@@ -24,8 +24,10 @@ from ort_attention.bench.timing import seconds_of, take_turns
 from ort_attention.bench.workloads import Workload
 from ort_attention.cli import terminal
 from ort_attention.errors import describe_error
-from ort_attention.library import DOMAIN, register_operators
-from ort_attention.runtime import quiet_options, to_value
+from ort_attention.graph.domain import DOMAIN
+from ort_attention.runtime import plugin
+from ort_attention.runtime.library import register_operators
+from ort_attention.runtime.sessions import quiet_options, to_value
 
 SHAPES = [
     *(f"{shape} float16" for shape in ("s512", "s4096", "s4096 d64", "s4096 w1024", "s4096 sparse", "s4096 rotary")),

@@ -24,7 +24,7 @@ from ort_attention.cli import terminal
 from ort_attention.files import load_model, save_model
 from ort_attention.generation import Generator
 from ort_attention.generation.generator import Cache
-from ort_attention.runtime import DEVICES
+from ort_attention.runtime.sessions import DEVICES
 
 # ONNX Runtime's CUDA kernels index with 32 bits, and the unfused scores of one call must stay below that.
 _MOST_SCORES = 1 << 30

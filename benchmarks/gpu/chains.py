@@ -15,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
 import ort_attention
-from ort_attention.library import DOMAIN, OPSET
+from ort_attention.graph.domain import DOMAIN, OPSET
 
 PROVIDER = "CUDAExecutionProvider"
 ORT_DOMAIN = "com.microsoft"

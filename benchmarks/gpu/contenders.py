@@ -17,7 +17,7 @@ from benchmarks.gpu.workloads import DEVICE, AttentionWorkload, RotaryWorkload
 from ort_attention import layouts
 from ort_attention.bench.shapes import CACHE_BITS, SPARSE_BLOCK
 from ort_attention.bench.workloads import CACHE_SCALES
-from ort_attention.library import DOMAIN, native
+from ort_attention.graph.domain import DOMAIN, native
 
 _TORCH_KERNELS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 

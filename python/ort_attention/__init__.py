@@ -6,21 +6,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ort_attention.errors import InputError, MismatchError
-from ort_attention.library import get_library_path, register
+from ort_attention.runtime.library import get_library_path, register
 
 if TYPE_CHECKING:
-    from ort_attention.fusing import Fused, fuse
+    from ort_attention.api import Fused, fuse
     from ort_attention.session import InferenceSession
 
 __all__ = ["Fused", "InferenceSession", "InputError", "MismatchError", "fuse", "get_library_path", "register"]
 
 # A server that only loads a fused model should not pay for importing onnx and the fuser.
-_LAZY = {"Fused": "fusing", "fuse": "fusing", "InferenceSession": "session"}
+_LAZY = {"Fused": "api", "fuse": "api", "InferenceSession": "session"}
 
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
-        return importlib.import_module("ort_attention.library").version()
+        return importlib.import_module("ort_attention.graph.domain").version()
     if name not in _LAZY:
         raise AttributeError(f"module 'ort_attention' has no attribute {name!r}")
     return getattr(importlib.import_module(f"ort_attention.{_LAZY[name]}"), name)

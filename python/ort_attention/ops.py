@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir as ir
 from onnxscript.values import Opset
 
-from ort_attention import runtime
-from ort_attention.library import DOMAIN, OPSET
-from ort_attention.operators import schema
+from ort_attention.graph.domain import DOMAIN, OPSET
+from ort_attention.graph.operators import schema
+from ort_attention.runtime import sessions
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -132,9 +132,9 @@ def _run(op_type: str, inputs: list[Any], attributes: dict[str, Any], dtypes: Se
     slots = [values.get(f"input_{i}") for i in range(len(inputs))]
     node = ir.node(op_type, slots, attributes, domain=DOMAIN, outputs=outputs)
     graph = ir.Graph(list(values.values()), outputs, nodes=[node], opset_imports={"": 21, DOMAIN: OPSET}, name=op_type)
-    session = runtime.create_session(ir.Model(graph, ir_version=10), runtime.quiet_options())
-    results = session.run_with_ort_values(None, {name: runtime.to_value(array) for name, array in arrays.items()})
+    session = sessions.create_session(ir.Model(graph, ir_version=10), sessions.quiet_options())
+    results = session.run_with_ort_values(None, {name: sessions.to_value(array) for name, array in arrays.items()})
     return tuple(
         torch.from_numpy(array.view(f"i{array.itemsize}").copy()).view(dtype).to(inputs[0].device)
-        for array, dtype in zip(map(runtime.to_array, results), dtypes, strict=True)
+        for array, dtype in zip(map(sessions.to_array, results), dtypes, strict=True)
     )

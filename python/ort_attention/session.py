@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ort_attention import plugin, runtime
+from ort_attention.api import fuse
 from ort_attention.errors import InputError
 from ort_attention.files import ModelSource, as_model
-from ort_attention.fusing import fuse
-from ort_attention.installation import CUDA_PROVIDER, onnxruntime
-from ort_attention.library import get_library_path, register_operators
-from ort_attention.stamp import VERSION_KEY
+from ort_attention.graph.stamp import VERSION_KEY
+from ort_attention.runtime import plugin, sessions
+from ort_attention.runtime.installation import CUDA_PROVIDER, onnxruntime
+from ort_attention.runtime.library import get_library_path, register_operators
 
 
 class InferenceSession(onnxruntime().InferenceSession):  # type: ignore[misc]
@@ -35,7 +35,7 @@ class InferenceSession(onnxruntime().InferenceSession):  # type: ignore[misc]
     ) -> None:
         wants_cuda = _names_cuda(providers)
         if wants_cuda:
-            runtime.check_cuda()
+            sessions.check_cuda()
             kwargs["enable_fallback"] = False
         options = register_operators(sess_options or onnxruntime().SessionOptions())
         chosen = plugin.normalise(providers, provider_options)
@@ -56,11 +56,11 @@ class InferenceSession(onnxruntime().InferenceSession):  # type: ignore[misc]
             source: bytes | str = os.fspath(path_or_bytes)
         else:
             # The caller's options may serve other models too, so they must not learn this one's folder.
-            source, self._files = runtime.loadable(model, None if sess_options else options)
+            source, self._files = sessions.loadable(model, None if sess_options else options)
 
         super().__init__(source, options, providers, provider_options, **kwargs)
         if wants_cuda:
-            runtime.check_started_on_cuda(self)
+            sessions.check_started_on_cuda(self)
         if plugin.MIGRAPHX_PROVIDER in chosen:
             plugin.warn_if_migraphx_is_idle(self, options)
 
@@ -68,10 +68,10 @@ class InferenceSession(onnxruntime().InferenceSession):  # type: ignore[misc]
         if plugin.is_needed(plugin.normalise(providers, provider_options)):
             raise InputError(f"{plugin.PROVIDER} cannot be added to a session; create a new one with these providers")
         if wants_cuda := _names_cuda(providers):
-            runtime.check_cuda()
+            sessions.check_cuda()
         super().set_providers(providers, provider_options)
         if wants_cuda:
-            runtime.check_started_on_cuda(self)
+            sessions.check_started_on_cuda(self)
 
 
 def _names_cuda(providers: Sequence[Any] | None) -> bool:

@@ -16,7 +16,7 @@ import onnxruntime
 import pytest
 
 import ort_attention
-from ort_attention import plugin
+from ort_attention.runtime import plugin
 from tests.ops import memory
 from tests.ops.backends import CUDA_PROVIDER, Target, session_options
 from tests.ops.tolerance import BF16, FP16, FP32

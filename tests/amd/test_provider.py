@@ -10,8 +10,9 @@ import pytest
 
 import ort_attention
 from models.decoder import DecoderConfig, build_decoder
-from ort_attention import InputError, library, plugin
+from ort_attention import InputError
 from ort_attention.files import save_model
+from ort_attention.runtime import library, plugin
 from tests.amd.targets import ABSENCE, IS_HIP, NEIGHBOURS, target
 from tests.ops.backends import CPU_PROVIDER, CUDA_PROVIDER, Run
 from tests.ops.inputs import Attention, prepared

@@ -6,7 +6,7 @@ import pytest
 from ort_attention.bench import graphs
 from ort_attention.bench.shapes import Shape
 from ort_attention.bench.workloads import Workload
-from ort_attention.library import DOMAIN
+from ort_attention.graph.domain import DOMAIN
 from tests.ops.backends import CPU_TARGETS, on
 from tests.ops.call import ROTARY, Call
 from tests.ops.inputs import Attention, prepared

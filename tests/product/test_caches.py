@@ -4,13 +4,13 @@ import pytest
 
 import ort_attention
 from examples.serve_paged import Request, Server
-from ort_attention.caches.paged import page_cache
-from ort_attention.caches.paged_check import verify_paged
-from ort_attention.caches.quantise import measure_change, quantise_cache
 from ort_attention.files import load_model
 from ort_attention.generation import Generator
 from ort_attention.generation.sampling import generate
+from ort_attention.passes.cache.paged import page_cache
+from ort_attention.passes.cache.quantise import measure_change, quantise_cache
 from ort_attention.verification import Verification
+from ort_attention.verification.paged import verify_paged
 from tests.product.samples import decoder, fused_decoder
 
 TEXT = "The quick brown fox jumps over the lazy dog.\r\n\r\nPack my box with five dozen liquor jugs, 1 2 3!\r\n"

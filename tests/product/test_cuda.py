@@ -8,9 +8,9 @@ import pytest
 
 import ort_attention
 from models.decoder import DecoderConfig, build_decoder
-from ort_attention.caches.quantise import quantise_cache
 from ort_attention.files import save_model
 from ort_attention.generation import Generator
+from ort_attention.passes.cache.quantise import quantise_cache
 from tests.product.samples import CORPUS
 
 DEVICE, PROVIDER = "cuda", "CUDAExecutionProvider"

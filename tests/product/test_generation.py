@@ -9,14 +9,14 @@ import pytest
 import ort_attention
 from models.decoder import DecoderConfig, build_contrib_decoder
 from models.rotary import build_rotary
-from ort_attention.builder import Builder
 from ort_attention.cli import terminal
 from ort_attention.files import save_model
 from ort_attention.generation import Generator
 from ort_attention.generation.sampling import generate, sampler
 from ort_attention.generation.tables import tabulate_rotary
 from ort_attention.generation.text import Text
-from ort_attention.graphs import tidy
+from ort_attention.graph.builder import Builder
+from ort_attention.graph.reading import tidy
 from tests.product.samples import decoder, fused_decoder
 
 TOKENS = np.random.default_rng(0).integers(96, size=40)

@@ -16,11 +16,11 @@ import pytest
 
 import ort_attention
 from examples.serve_paged import Request, Server
-from ort_attention.caches.quantise import measure_change
 from ort_attention.files import as_model
 from ort_attention.generation import Generator
 from ort_attention.generation.sampling import generate
 from ort_attention.generation.text import Text
+from ort_attention.passes.cache.quantise import measure_change
 
 pytestmark = pytest.mark.pretrained
 

@@ -11,7 +11,7 @@ import onnxruntime
 import pytest
 
 import ort_attention
-from ort_attention import installation, runtime
+from ort_attention.runtime import installation, sessions
 from tests.product.samples import decoder, logits_of, prompt_feeds, write_external, write_wide
 
 CUDA = "CUDAExecutionProvider"
@@ -36,7 +36,7 @@ def test_a_session_fuses_what_it_is_given(tmp_path, source):
 
 
 def test_a_runtime_that_cannot_be_told_where_weights_lie_gets_a_copy(tmp_path, monkeypatch):
-    monkeypatch.setattr(runtime, "_DATA_FOLDER_SINCE", (99, 0))
+    monkeypatch.setattr(sessions, "_DATA_FOLDER_SINCE", (99, 0))
     session = ort_attention.InferenceSession(path := write_wide(tmp_path / "model.onnx"))
     np.testing.assert_allclose(session.run(["logits"], prompt_feeds(session))[0], logits_of(path), atol=1e-4)
 
@@ -95,13 +95,13 @@ def test_asking_for_cuda_never_runs_on_the_cpu(command, exported, monkeypatch):
     assert command("generate", exported, "hello", "--device", "cuda").status == 2
 
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA])
-    monkeypatch.setattr(ort_attention.library.native(), "backends", ["cpu"])
+    monkeypatch.setattr(ort_attention.graph.domain.native(), "backends", ["cpu"])
     with pytest.raises(ort_attention.InputError, match="no CUDA kernels"):
         ort_attention.InferenceSession(exported, providers=[CUDA])
     with pytest.warns(RuntimeWarning, match="will run on the CPU"):
         ort_attention.register(onnxruntime.SessionOptions())
 
-    monkeypatch.setattr(ort_attention.library.native(), "backends", ["cpu", "cuda"])
+    monkeypatch.setattr(ort_attention.graph.domain.native(), "backends", ["cpu", "cuda"])
     with pytest.raises(ort_attention.InputError, match="did not start"):
         ort_attention.InferenceSession(exported, providers=[CUDA, "CPUExecutionProvider"], verify=False)
 

@@ -7,10 +7,10 @@ import pytest
 
 import ort_attention
 from models.decoder import DecoderConfig, build_contrib_decoder
-from ort_attention import fusing
-from ort_attention.builder import Builder
+from ort_attention import api
 from ort_attention.files import load_model, save_model
-from ort_attention.operators import set_input
+from ort_attention.graph.builder import Builder
+from ort_attention.graph.operators import set_input
 from ort_attention.verification import checker, verify_models
 from tests.product.samples import CORPUS, attention_nodes, decoder, fused_decoder
 
@@ -75,8 +75,8 @@ def test_a_mismatch_writes_nothing(command, exported, tmp_path, monkeypatch):
         set_attribute("scale", 0.3)(attention_nodes(model)[0])
         return report
 
-    rewrite_model = fusing.rewrite_model
-    monkeypatch.setattr(fusing, "rewrite_model", rewrite_badly)
+    rewrite_model = api.rewrite_model
+    monkeypatch.setattr(api, "rewrite_model", rewrite_badly)
     result = command("fuse", exported, "-o", tmp_path / "out")
     assert result.status == 1
     assert "Different" in result.out

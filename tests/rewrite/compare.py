@@ -6,8 +6,8 @@ import onnx_ir as ir
 import onnxruntime
 
 import ort_attention
-from ort_attention.operators import LENGTH_INPUT
-from ort_attention.rewrite import rewrite_model
+from ort_attention.graph.operators import LENGTH_INPUT
+from ort_attention.passes.pipeline import rewrite_model
 
 # (past, new) tokens: a prompt, a decode step and a continued prefill.
 STEPS = ((0, 9), (9, 1), (7, 4))

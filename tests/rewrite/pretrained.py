@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.rewrite import rewrite_model
+from ort_attention.passes.pipeline import rewrite_model
 from tests.rewrite.compare import assert_same_on_real_tokens, open_session, run
 
 EXPORTS = {

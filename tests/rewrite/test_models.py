@@ -8,12 +8,12 @@ from onnx import helper
 
 from models.decoder import DecoderConfig, build_decoder
 from models.rotary import build_rotary
+from ort_attention.analysis.probe import Probe
 from ort_attention.errors import InputError
-from ort_attention.graphs import tidy
-from ort_attention.library import DOMAIN
-from ort_attention.operators import LENGTH_INPUT
-from ort_attention.rewrite import rewrite_model
-from ort_attention.rewrite.probing.probe import Probe
+from ort_attention.graph.domain import DOMAIN
+from ort_attention.graph.operators import LENGTH_INPUT
+from ort_attention.graph.reading import tidy
+from ort_attention.passes.pipeline import rewrite_model
 from tests.rewrite.compare import STEPS, check_decoder, check_on, decoder_feeds, open_session, operators, rewritten, run
 from tests.rewrite.graphs import BOOL, FLOAT, INT64, LOWEST, Decoder, Graph
 from tests.rewrite.test_spellings import alibi, rotate_as_complex, rotate_partly, rotate_split, tables_by_slicing

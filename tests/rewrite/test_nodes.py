@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from ort_attention.library import DOMAIN
+from ort_attention.graph.domain import DOMAIN
 from tests.rewrite.compare import check_decoder, check_on, open_session, operators, rewritten
 from tests.rewrite.graphs import FLOAT, INT64, Decoder, Graph
 

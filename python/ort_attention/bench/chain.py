@@ -13,9 +13,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ort_attention.bench.workloads import Array
-from ort_attention.installation import onnxruntime
-from ort_attention.library import DOMAIN, OPSET, register_operators
-from ort_attention.runtime import quiet_options
+from ort_attention.graph.domain import DOMAIN, OPSET
+from ort_attention.runtime.installation import onnxruntime
+from ort_attention.runtime.library import register_operators
+from ort_attention.runtime.sessions import quiet_options
 
 ORT_DOMAIN = "com.microsoft"
 _ALIGNMENT = 64  # as ONNX Runtime aligns its own tensors

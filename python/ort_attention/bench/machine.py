@@ -8,8 +8,8 @@ import re
 from pathlib import Path
 
 from ort_attention.errors import InputError
-from ort_attention.installation import onnxruntime
-from ort_attention.library import native, version
+from ort_attention.graph.domain import native, version
+from ort_attention.runtime.installation import onnxruntime
 
 
 def _read(path: str) -> str:

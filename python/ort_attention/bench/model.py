@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention import runtime
+from ort_attention.analysis.signature import Axis, Role, Signature
+from ort_attention.api import fuse
 from ort_attention.bench.timing import Timing, seconds_of
 from ort_attention.errors import InputError, MismatchError, describe_error
 from ort_attention.files import as_model
-from ort_attention.fusing import fuse
 from ort_attention.generation import Generator
 from ort_attention.generation.prepare import check_decoder
-from ort_attention.signature import Axis, Role, Signature
+from ort_attention.runtime import sessions
 from ort_attention.verification.compare import Arrays, Limit, default_tolerance, largest_difference, precisions
 from ort_attention.verification.feeds import FeedMaker, Step, table_rows
 
@@ -127,15 +127,15 @@ def _collect(results: list[np.ndarray], call: Callable[[], np.ndarray]) -> None:
 
 
 def _plain_trial(model: ir.Model, signature: Signature, _: int, threads: int) -> Trial:
-    session = runtime.create_session(model, runtime.quiet_options(threads))
+    session = sessions.create_session(model, sessions.quiet_options(threads))
 
     def trial(tokens: int) -> tuple[Arrays, Samples]:
         feeds = FeedMaker(signature.inputs, signature.fixed_sizes()).make(Step(tokens, batch=1))
-        inputs = {name: runtime.to_value(array) for name, array in feeds.arrays.items()}
+        inputs = {name: sessions.to_value(array) for name, array in feeds.arrays.items()}
         start = time.perf_counter()
         values = session.run_with_ort_values(signature.outputs, inputs)
         elapsed = time.perf_counter() - start
         outputs = zip(signature.outputs, values, strict=True)
-        return {name: runtime.to_array(value) for name, value in outputs if value.is_tensor()}, {"run": [elapsed]}
+        return {name: sessions.to_array(value) for name, value in outputs if value.is_tensor()}, {"run": [elapsed]}
 
     return trial

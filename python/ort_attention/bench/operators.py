@@ -14,7 +14,7 @@ from ort_attention.bench.table import Row
 from ort_attention.bench.timing import Timing, seconds_of, take_turns
 from ort_attention.bench.workloads import Workload
 from ort_attention.errors import describe_error
-from ort_attention.library import DOMAIN
+from ort_attention.graph.domain import DOMAIN
 
 _MAX_COPIES = 128
 _MAX_UNFUSED_SCORES = 1 << 28  # a few float32 tensors of this size are alive at once

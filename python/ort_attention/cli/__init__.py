@@ -15,8 +15,8 @@ from typing import NoReturn
 
 from ort_attention.cli import terminal
 from ort_attention.errors import InputError, MismatchError, describe_error
-from ort_attention.installation import import_problem
-from ort_attention.library import version
+from ort_attention.graph.domain import version
+from ort_attention.runtime.installation import import_problem
 
 _COMMANDS = {
     "fuse": "rewrite a model or a folder to use our operators, and verify the result",

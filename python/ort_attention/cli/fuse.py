@@ -8,21 +8,21 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from ort_attention.caches.paged import page_cache
-from ort_attention.caches.paged_check import verify_paged
-from ort_attention.caches.quantise import FORMATS, LogitChange, Prompts, measure_change, quantise_cache
+from ort_attention.analysis.signature import Signature
+from ort_attention.api import Fused, rewrite_and_verify
 from ort_attention.cli import options, reports, terminal
 from ort_attention.cli.writing import Rewritten, write_all
 from ort_attention.errors import InputError
 from ort_attention.files import load_model
 from ort_attention.files.folders import pair_models
 from ort_attention.files.text import read_text
-from ort_attention.fusing import Fused, rewrite_and_verify
 from ort_attention.generation.text import Text, find_tokenizer
-from ort_attention.signature import Signature
-from ort_attention.stamp import is_safe_in_place
+from ort_attention.graph.stamp import is_safe_in_place
+from ort_attention.passes.cache.paged import page_cache
+from ort_attention.passes.cache.quantise import FORMATS, LogitChange, Prompts, measure_change, quantise_cache
 from ort_attention.verification.checker import Progress
 from ort_attention.verification.compare import Arrays
+from ort_attention.verification.paged import verify_paged
 
 _CALIBRATION_TOKENS = 512  # longer lines are cut into pieces
 

@@ -18,9 +18,9 @@ from ort_attention.generation import Generator
 from ort_attention.generation.prepare import check_gives_logits
 from ort_attention.generation.sampling import generate, sampler
 from ort_attention.generation.text import Text, find_tokenizer
-from ort_attention.installation import CUDA_PROVIDER, onnxruntime
-from ort_attention.operators import our_nodes
-from ort_attention.runtime import DEVICES
+from ort_attention.graph.operators import our_nodes
+from ort_attention.runtime.installation import CUDA_PROVIDER, onnxruntime
+from ort_attention.runtime.sessions import DEVICES
 
 _MOST_TOKENS = 1 << 24
 

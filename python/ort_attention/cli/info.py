@@ -10,11 +10,12 @@ import platform
 from collections.abc import Callable
 from typing import Any
 
-from ort_attention import plugin
 from ort_attention.cli import options, terminal
 from ort_attention.errors import InputError, describe_error
-from ort_attention.installation import onnxruntime, overlap_problem
-from ort_attention.library import DOMAIN, OPSET, get_library_path, native
+from ort_attention.graph.domain import DOMAIN, OPSET, native
+from ort_attention.runtime import plugin
+from ort_attention.runtime.installation import onnxruntime, overlap_problem
+from ort_attention.runtime.library import get_library_path
 
 _CAPABILITY_ATTRIBUTES = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
 
@@ -82,14 +83,14 @@ def _try_a_node(device: str) -> None:
     import numpy as np
     import onnx_ir as ir
 
-    from ort_attention import runtime
+    from ort_attention.runtime import sessions
 
     arrays = {"x": [[[1, 0]]], "position": [0], "cos": [[0]], "sin": [[1]]}
     feeds = {name: np.array(data, np.int64 if name == "position" else np.float32) for name, data in arrays.items()}
     inputs = [ir.val(name, ir.DataType.from_numpy(array.dtype), array.shape) for name, array in feeds.items()]
     node = ir.node("RotaryEmbedding", inputs, domain=DOMAIN, outputs=[ir.val("y", ir.DataType.FLOAT)])
     graph = ir.Graph(inputs, node.outputs, nodes=[node], opset_imports={"": 18, DOMAIN: OPSET}, name="info")
-    session = runtime.create_session(ir.Model(graph, ir_version=8), runtime.quiet_options(1), device)
+    session = sessions.create_session(ir.Model(graph, ir_version=8), sessions.quiet_options(1), device)
     if (result := session.run(None, feeds)[0].ravel().tolist()) != [0, 1]:
         raise InputError(f"a trial rotation gave {result}, not [0, 1]")
 

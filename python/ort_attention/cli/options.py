@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from ort_attention.analysis.signature import Signature
 from ort_attention.errors import InputError
-from ort_attention.signature import Signature
 
 
 def number(kind: Callable[[str], float], least: float, most: float = math.inf) -> Callable[[str], float]:

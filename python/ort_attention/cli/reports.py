@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ort_attention.cli import terminal
-from ort_attention.rewrite import Report
+from ort_attention.passes.pipeline import Report
 from ort_attention.verification import Verification
 
 _LAYER_FIELDS = ("name", "kind", "fused", "operator", "absorbed", "notes", "reason", "hint")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from ort_attention.api import verify_rewrite
 from ort_attention.cli import options, reports, terminal
 from ort_attention.cli.writing import Rewritten, write_all
 from ort_attention.files import load_model
 from ort_attention.files.folders import pair_models
-from ort_attention.fusing import verify_rewrite
-from ort_attention.operators import our_nodes
+from ort_attention.graph.operators import our_nodes
 from ort_attention.unfuse import unfuse_model
 from ort_attention.verification import Verification
 

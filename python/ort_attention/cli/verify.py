@@ -8,7 +8,7 @@ from pathlib import Path
 from ort_attention.cli import options, reports, terminal
 from ort_attention.errors import InputError
 from ort_attention.files import as_model
-from ort_attention.operators import our_nodes
+from ort_attention.graph.operators import our_nodes
 from ort_attention.verification import verify_models
 
 

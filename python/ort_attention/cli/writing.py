@@ -11,8 +11,8 @@ import onnx_ir as ir
 from ort_attention.files import Transaction
 from ort_attention.files.folders import GENAI_CONFIG, add_companions, genai_config
 from ort_attention.files.save import data_files
-from ort_attention.library import get_library_path
-from ort_attention.operators import our_nodes
+from ort_attention.graph.operators import our_nodes
+from ort_attention.runtime.library import get_library_path
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from google.protobuf.message import DecodeError
 from ort_attention.errors import InputError, first_cause
 from ort_attention.files import wire
 from ort_attention.files.tensors import FileTensor, replace_tensors
-from ort_attention.graphs import all_nodes
-from ort_attention.stamp import check_opset
+from ort_attention.graph.reading import all_nodes
+from ort_attention.graph.stamp import check_opset
 
 _LFS_POINTER = b"version https://git-lfs"
 

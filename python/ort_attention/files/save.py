@@ -26,7 +26,7 @@ from ort_attention.files.tensors import (
     weight_bytes,
     write_tensor,
 )
-from ort_attention.stamp import VERSION_KEY
+from ort_attention.graph.stamp import VERSION_KEY
 
 ONE_FILE_BYTES = 1900 << 20  # protobuf stops at 2 GiB, and the nodes need room too
 _ALIGNMENT = 4096  # lets ONNX Runtime map a weight where it lies

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 import onnx_ir as ir
 
-from ort_attention.graphs import all_nodes
+from ort_attention.graph.reading import all_nodes
 
 # Smaller tensors are shapes, scales and tables, which shape inference and the fuser must be able to read.
 LARGE_BYTES = 1 << 16

@@ -9,16 +9,16 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention import runtime
+from ort_attention.analysis.signature import Axis, Role, Signature
 from ort_attention.errors import InputError, describe_error
 from ort_attention.files import ModelSource, as_model
 from ort_attention.generation.prepare import check_decoder, drop_padding, expose_logits, fix_sizes
 from ort_attention.generation.tables import tabulate_rotary
-from ort_attention.graphs import drop_unused_inputs
-from ort_attention.installation import onnxruntime
-from ort_attention.rewrite import rewrite_model
-from ort_attention.signature import Axis, Role, Signature
-from ort_attention.stamp import is_safe_in_place
+from ort_attention.graph.reading import drop_unused_inputs
+from ort_attention.graph.stamp import is_safe_in_place
+from ort_attention.passes.pipeline import rewrite_model
+from ort_attention.runtime import sessions
+from ort_attention.runtime.installation import onnxruntime
 
 # "growing": each call returns a longer copy. "in place": past and present are one buffer. "static": in place, and
 # each decode step has the same shapes and addresses, so that CUDA can replay it as a graph.
@@ -82,7 +82,7 @@ class Generator:
     def cache_arrays(self) -> dict[str, np.ndarray]:
         """The rows of each past that are in use."""
         return {
-            past.name: runtime.to_array(self._pasts[past.name]).take(
+            past.name: sessions.to_array(self._pasts[past.name]).take(
                 range(len(self._tokens)), past.axes.index(Axis.PAST)
             )
             for past in self._signature.pasts
@@ -103,18 +103,20 @@ class Generator:
     def _create_session(self, decoder: ir.Model, threads: int) -> Any:
         if self.replays:
             try:
-                return runtime.create_session(decoder, runtime.quiet_options(threads), self.device, cuda_graph=True)
+                return sessions.create_session(decoder, sessions.quiet_options(threads), self.device, cuda_graph=True)
             except InputError:
                 raise
             except Exception as error:  # some other node of the model has no CUDA kernel
                 self.replays = False
                 self.notes.append(f"decode steps are not replayed as a CUDA graph: {describe_error(error)}")
-        return runtime.create_session(decoder, runtime.quiet_options(threads), self.device)
+        return sessions.create_session(decoder, sessions.quiet_options(threads), self.device)
 
     def _allocate(self) -> dict[str, Any]:
         rows, device = (0, "cpu") if self.cache == "growing" else (self.capacity, self.device)
         sizes = {Axis.BATCH: 1, Axis.PAST: rows}
-        return {past.name: runtime.empty_value(past.shape(sizes), past.dtype, device) for past in self._signature.pasts}
+        return {
+            past.name: sessions.empty_value(past.shape(sizes), past.dtype, device) for past in self._signature.pasts
+        }
 
     def _feeds(self, tokens: list[int], past: int, *, wide: bool = False) -> dict[str, np.ndarray]:
         total = past + len(tokens)
@@ -178,7 +180,7 @@ class Generator:
 
     def _run_fixed(self, feeds: dict[str, np.ndarray]) -> np.ndarray:
         if self._fixed is None:
-            logits = runtime.empty_value([1, 1, self._vocabulary], ir.DataType.FLOAT, self.device)
+            logits = sessions.empty_value([1, 1, self._vocabulary], ir.DataType.FLOAT, self.device)
             binding = self._bind_cache(logits)
             inputs = _InputBuffer(feeds, binding, self.device)
             self._fixed = _FixedStep(inputs, logits, binding, self._run_options(_CAPTURED))
@@ -194,7 +196,7 @@ class _InputBuffer:
     def __init__(self, feeds: dict[str, np.ndarray], binding: Any, device: str) -> None:
         sizes = [-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in feeds.values()]
         self._host = np.zeros(sum(sizes), np.uint8)
-        self._device = runtime.to_value(self._host.copy(), device)
+        self._device = sessions.to_value(self._host.copy(), device)
         self._views = {}
         for (name, array), offset in zip(feeds.items(), itertools.accumulate(sizes, initial=0), strict=False):
             self._views[name] = np.ndarray(array.shape, array.dtype, self._host, offset)

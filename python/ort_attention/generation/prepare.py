@@ -7,11 +7,11 @@ import re
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.builder import END, Builder
+from ort_attention.analysis.signature import Axis, Role, Signature
 from ort_attention.errors import InputError
-from ort_attention.graphs import constant_of, operands, tidy
-from ort_attention.operators import named_inputs, our_nodes, set_input
-from ort_attention.signature import Axis, Role, Signature
+from ort_attention.graph.builder import END, Builder
+from ort_attention.graph.operators import named_inputs, our_nodes, set_input
+from ort_attention.graph.reading import constant_of, operands, tidy
 
 _PER_TOKEN = {"Add", "Cast", "Div", "Identity", "Mul", "Tanh"}
 _PROJECTIONS = {"MatMul", "MatMulNBits"}

@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention import runtime
-from ort_attention.builder import Builder
+from ort_attention.analysis.signature import Axis, Role, Signature
 from ort_attention.files.tensors import weight_bytes
-from ort_attention.graphs import drop_unused_inputs, tidy
-from ort_attention.operators import named_inputs, our_nodes, set_input
-from ort_attention.signature import Axis, Role, Signature
+from ort_attention.graph.builder import Builder
+from ort_attention.graph.operators import named_inputs, our_nodes, set_input
+from ort_attention.graph.reading import drop_unused_inputs, tidy
+from ort_attention.runtime import sessions
 
 _TABLES = ("cos_cache", "sin_cache")
 _MOST_BYTES = 16 << 20  # of constants that the tables depend on
@@ -51,11 +51,11 @@ def _evaluate(model: ir.Model, names: list[str], capacity: int) -> dict[str, np.
     def at(positions: np.ndarray) -> dict[str, np.ndarray]:
         shape = entry.shape({Axis.BATCH: 1, Axis.NEW: len(positions)})
         feed = np.broadcast_to(positions, shape).astype(entry.dtype.numpy())
-        values = session.run_with_ort_values(names, {entry.name: runtime.to_value(feed)})
-        return {name: runtime.to_array(value).copy() for name, value in zip(names, values, strict=True)}
+        values = session.run_with_ort_values(names, {entry.name: sessions.to_value(feed)})
+        return {name: sessions.to_array(value).copy() for name, value in zip(names, values, strict=True)}
 
     try:
-        session = runtime.create_session(part, runtime.quiet_options(threads=1))
+        session = sessions.create_session(part, sessions.quiet_options(threads=1))
         whole = at(np.arange(capacity))
         # LongRoPE and dynamic scaling choose their frequencies by the largest position in the call.
         alone = {position: at(np.array([position])) for position in {min(1, capacity - 1), capacity // 2, capacity - 1}}

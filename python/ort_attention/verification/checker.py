@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
+from ort_attention.analysis.signature import Input, Role, Signature
 from ort_attention.errors import InputError
 from ort_attention.files.tensors import same_content, weight_bytes
-from ort_attention.installation import onnxruntime
-from ort_attention.library import get_library_path
-from ort_attention.operators import our_nodes
-from ort_attention.signature import Input, Role, Signature
+from ort_attention.graph.operators import our_nodes
+from ort_attention.runtime.installation import onnxruntime
+from ort_attention.runtime.library import get_library_path
 from ort_attention.verification.compare import Arrays, Difference, Limit
 from ort_attention.verification.feeds import FeedMaker, Step, given_feeds
 from ort_attention.verification.isolate import isolate_layers

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_attention.files.tensors import all_tensors
-from ort_attention.graphs import all_nodes, attribute
+from ort_attention.graph.reading import all_nodes, attribute
 
 Arrays = dict[str, np.ndarray]
 

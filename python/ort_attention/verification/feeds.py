@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from ort_attention.analysis.signature import Axis, Input, Role, Signature
 from ort_attention.errors import InputError
-from ort_attention.graphs import attribute, constant_of
-from ort_attention.signature import Axis, Input, Role, Signature
+from ort_attention.graph.reading import attribute, constant_of
 from ort_attention.verification.compare import Arrays
 
 _ENCODER_LENGTH = 23

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.builder import Builder
 from ort_attention.files.tensors import same_content
-from ort_attention.graphs import attribute, constant_of, inline_functions, tidy
+from ort_attention.graph.builder import Builder
+from ort_attention.graph.reading import attribute, constant_of, inline_functions, tidy
 
 _NOISE_ROWS = 61
 _NOISE_TABLES = 4  # of each width, so that Q, K and V differ

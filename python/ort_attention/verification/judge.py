@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from ort_attention.analysis.signature import Role, Signature
 from ort_attention.files.tensors import weight_bytes
-from ort_attention.graphs import all_nodes
-from ort_attention.signature import Role, Signature
-from ort_attention.stamp import is_safe_in_place
+from ort_attention.graph.reading import all_nodes
+from ort_attention.graph.stamp import is_safe_in_place
 from ort_attention.verification.compare import (
     Arrays,
     Difference,

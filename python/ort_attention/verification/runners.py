@@ -9,13 +9,13 @@ import numpy as np
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
-from ort_attention import runtime
+from ort_attention.analysis.signature import Axis, Role, Signature
 from ort_attention.errors import describe_error
 from ort_attention.files.save import serialize
 from ort_attention.files.tensors import replace_tensors
-from ort_attention.graphs import all_nodes
-from ort_attention.installation import onnxruntime
-from ort_attention.signature import Axis, Role, Signature
+from ort_attention.graph.reading import all_nodes
+from ort_attention.runtime import sessions
+from ort_attention.runtime.installation import onnxruntime
 from ort_attention.verification.compare import Arrays
 
 _HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -62,7 +62,7 @@ class Runner:
             raise RunError(describe_error(error)) from error
 
     def _load(self) -> Any:
-        options = runtime.quiet_options()
+        options = sessions.quiet_options()
         # Each of these would hold on to memory, and a deep model has thousands of intermediate values.
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         options.enable_mem_reuse = self._optimize
@@ -70,12 +70,12 @@ class Runner:
         if not self._optimize:
             options.graph_optimization_level = onnxruntime().GraphOptimizationLevel.ORT_DISABLE_ALL
             options.add_session_config_entry("session.disable_prepacking", "1")
-        return runtime.create_session(self._model, options)
+        return sessions.create_session(self._model, options)
 
     def _run(self, arrays: Arrays, in_place: bool) -> Arrays:
         used_length = self.signature.find(Role.USED_LENGTH)
         buffers = self._preallocate(arrays) if in_place or (used_length and used_length.name not in arrays) else {}
-        values = {name: runtime.to_value(array) for name, array in arrays.items()}
+        values = {name: sessions.to_value(array) for name, array in arrays.items()}
         binding = self._engine.io_binding()
         for name, value in values.items():
             binding.bind_ortvalue_input(name, value)
@@ -84,7 +84,7 @@ class Runner:
             binding.bind_ortvalue_output(name, values[pasts[name]]) if name in pasts else binding.bind_output(name)
         self._engine.run_with_iobinding(binding)
         outputs = zip(self.signature.outputs, binding.get_outputs(), strict=True)
-        return {n: buffers[n] if n in buffers else runtime.to_array(v) for n, v in outputs if v.is_tensor()}
+        return {n: buffers[n] if n in buffers else sessions.to_array(v) for n, v in outputs if v.is_tensor()}
 
     def _preallocate(self, arrays: Arrays) -> Arrays:
         """Moves each past into a larger buffer. Returns, for each present, the rows that will be in use."""

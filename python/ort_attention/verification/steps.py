@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from ort_attention.analysis.signature import Axis, Role, Signature
 from ort_attention.files.tensors import all_tensors
-from ort_attention.graphs import all_nodes, attribute, constant_of
-from ort_attention.signature import Axis, Role, Signature
+from ort_attention.graph.reading import all_nodes, attribute, constant_of
 from ort_attention.verification.feeds import Padding, Step, convolution_of
 
 # No two lengths of a step are equal, so that an output's axes can be told apart.

@@ -1,0 +1,179 @@
+"""Tells what each input of a transformer is for, by the conventions that exporters share."""
+
+from __future__ import annotations
+
+import enum
+import re
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ort_attention.graph.operators import LENGTH_INPUT
+
+
+class Role(enum.Enum):
+    TOKENS = enum.auto()
+    MASK = enum.auto()
+    POSITIONS = enum.auto()
+    PAST = enum.auto()
+    USE_CACHE = enum.auto()  # chooses the branch of a merged decoder
+    USED_LENGTH = enum.auto()  # of a static cache
+    OTHER = enum.auto()
+
+
+class Axis(enum.Enum):
+    BATCH = enum.auto()
+    NEW = enum.auto()
+    PAST = enum.auto()
+    TOTAL = enum.auto()
+    ENCODER = enum.auto()
+
+
+@dataclass(frozen=True)
+class Input:
+    value: ir.Value
+    name: str
+    dtype: ir.DataType
+    role: Role
+    dims: tuple[int | str, ...]  # a size, or the name of one
+    axes: tuple[Axis | None, ...]  # what each dimension counts, where that is known
+    present: str | None = None  # the output that continues a past
+
+    def shape(self, sizes: dict[Axis, int], other: dict[str, int] | None = None) -> list[int]:
+        return [
+            dim if isinstance(dim, int) else sizes[axis] if axis else (other or {})[dim]
+            for dim, axis in zip(self.dims, self.axes, strict=True)
+        ]
+
+
+class Signature:
+    """The inputs that a caller must feed."""
+
+    def __init__(self, model: ir.Model) -> None:
+        values = [value for value in model.graph.inputs if not value.is_initializer()]
+        self.outputs = [value.name or "" for value in model.graph.outputs]
+        has_both_sides = any((value.name or "").startswith("decoder_input") for value in values)
+        inputs = [_describe(value, self.outputs, has_both_sides) for value in values]
+        self.inputs = _share_axes(inputs)
+        self.pasts = [entry for entry in self.inputs if entry.role == Role.PAST and Axis.PAST in entry.axes]
+
+    def find(self, role: Role) -> Input | None:
+        return next((entry for entry in self.inputs if entry.role == role and Axis.ENCODER not in entry.axes), None)
+
+    def fixed_sizes(self) -> dict[Axis, int]:
+        pairs = (pair for entry in self.inputs for pair in zip(entry.axes, entry.dims, strict=True))
+        sizes: dict[Axis, int] = {}
+        for axis, dim in pairs:
+            if axis and isinstance(dim, int):
+                sizes[axis] = max(dim, sizes.get(axis, 0))
+        return sizes
+
+
+def _describe(value: ir.Value, outputs: list[str], has_both_sides: bool) -> Input:
+    name, dtype = value.name or "", value.dtype or ir.DataType.UNDEFINED
+    dims = [_dimension(dim, f"{name}[{axis}]") for axis, dim in enumerate(value.shape or ())]
+    words = name.lower()
+    role = _role(words, dtype, len(dims), value)
+    on_encoder = bool(re.search("encoder|cross", words)) or (
+        has_both_sides and role != Role.PAST and "decoder" not in words
+    )
+    axes = _axes(role, dims, on_encoder)
+    if role == Role.PAST and not isinstance(dims[-1], int) and axes[-1] is None:
+        dims[-1] = _head_size(value) or dims[-1]
+    present = _present_of(value, outputs) if role == Role.PAST else None
+    return Input(value, name, dtype, role, tuple(dims), tuple(axes), present)
+
+
+def _dimension(dim: int | ir.SymbolicDim, default_name: str) -> int | str:
+    if isinstance(dim, int):
+        return dim if dim >= 0 else default_name
+    return str(dim.value or default_name)
+
+
+def _role(name: str, dtype: ir.DataType, rank: int, value: ir.Value) -> Role:
+    if name == LENGTH_INPUT:
+        return Role.USED_LENGTH
+    if dtype == ir.DataType.BOOL and "use_cache" in name:
+        return Role.USE_CACHE
+    if "mask" in name and rank >= 1:
+        return Role.MASK
+    if rank >= 3 and (re.search("past|cache", name) or _appended_output(value)) and not re.search("cos|sin", name):
+        return Role.PAST
+    if dtype.is_integer() and re.search(r"position|(^|_)pos($|_)", name) and 1 <= rank <= 3:
+        return Role.POSITIONS
+    if dtype.is_integer() and re.search(r"input_ids|^(ids|idx|tokens?|token_ids)$", name) and rank == 2:
+        return Role.TOKENS
+    return Role.OTHER
+
+
+def _axes(role: Role, dims: list[int | str], on_encoder: bool) -> list[Axis | None]:
+    rank = len(dims)
+    new, total = (Axis.ENCODER, Axis.ENCODER) if on_encoder else (Axis.NEW, Axis.TOTAL)
+    axes: list[Axis | None] = [None] * rank
+    if role in (Role.TOKENS, Role.POSITIONS):
+        axes[-2:] = [Axis.BATCH, new][-rank:]
+    elif role == Role.MASK:
+        axes[0], axes[-1] = Axis.BATCH, total
+        if rank > 2 and dims[-2] != 1:
+            axes[-2] = Axis.NEW
+    elif role == Role.PAST:
+        unknown = [axis for axis in range(1, rank) if not isinstance(dims[axis], int)]
+        batch = 1 if rank == 5 else 0  # keys and values stacked
+        length = unknown[0] if len(unknown) == 1 and unknown[0] != batch else rank - 2
+        axes[batch], axes[length] = Axis.BATCH, Axis.ENCODER if on_encoder else Axis.PAST
+    elif on_encoder and rank == 3:
+        axes[:2] = [Axis.BATCH, Axis.ENCODER]
+    # A size of 1 may broadcast, and then says nothing about the other inputs.
+    return [None if dim == 1 and role != Role.TOKENS else axis for dim, axis in zip(dims, axes, strict=True)]
+
+
+def _share_axes(inputs: list[Input]) -> list[Input]:
+    """Gives the dimensions of unknown meaning that of their namesakes."""
+    known = {
+        dim: axis
+        for entry in reversed(inputs)
+        for dim, axis in zip(entry.dims, entry.axes, strict=True)
+        if axis and isinstance(dim, str)
+    }
+
+    def axis_of(entry: Input, index: int) -> Axis | None:
+        dim = entry.dims[index]
+        if entry.axes[index] or isinstance(dim, int):
+            return entry.axes[index]
+        leads = index == 0 and len(entry.dims) > 2
+        return known.get(dim) or (Axis.BATCH if "batch" in dim.lower() or leads else None)
+
+    return [
+        Input(e.value, e.name, e.dtype, e.role, e.dims, tuple(axis_of(e, i) for i in range(len(e.dims))), e.present)
+        for e in inputs
+    ]
+
+
+def _appended_output(past: ir.Value) -> str | None:
+    for node, index in past.uses():
+        if node.op_type == "Concat" and index == 0 and node.outputs[0].is_graph_output():
+            return node.outputs[0].name
+        if node.op_type in ("GroupQueryAttention", "SparseAttention") and index in (3, 4):
+            present = node.outputs[index - 2] if len(node.outputs) > index - 2 else None
+            if present is not None and present.is_graph_output():
+                return present.name
+    return None
+
+
+def _present_of(past: ir.Value, outputs: list[str]) -> str | None:
+    name = past.name or ""
+    spellings = (name.replace("past_key_values", "present"), name.replace("past", "present"), f"output.{name}")
+    return _appended_output(past) or next((spelling for spelling in spellings if spelling in outputs), None)
+
+
+def _head_size(past: ir.Value) -> int | None:
+    """onnxruntime-genai's builder leaves this dimension symbolic, but the attention node gives it away."""
+    for node in past.consumers():
+        heads, kv_heads = node.attributes.get_int("num_heads"), node.attributes.get_int("kv_num_heads")
+        if not heads or not kv_heads:
+            continue
+        packed = node.inputs[1] is None
+        for value, count in ((node.outputs[0], heads), (node.inputs[0], heads + 2 * kv_heads * packed)):
+            if value is not None and value.shape and isinstance(width := value.shape[-1], int):
+                return width // count
+    return None

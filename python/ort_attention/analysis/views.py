@@ -1,0 +1,268 @@
+"""Follows elements through the operators that only move them.
+
+A view says, for sampled logical positions such as (batch, head, token, channel), where each lies in some tensor.
+Pulling it through a Reshape, Transpose, Slice... gives the same elements one node earlier. Whatever a chain of such
+nodes does, and however it is spelled, can then be read off the coordinates.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_attention.analysis.kernels import slices_of
+from ort_attention.analysis.probe import Probe
+from ort_attention.analysis.survey import Dim, static
+from ort_attention.graph.reading import attribute, op, operands
+
+Array = np.ndarray
+RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout")
+_CUTS = ("Slice", "Split", "Concat", "Gather", "GatherND", "ScatterND", "Tile")
+
+
+class Frame:
+    """Ties coordinates to sizes. With several probes, axis 0 of a coordinate runs over samples from all of them."""
+
+    def __init__(self, probes: Sequence[Probe], scenario: Array) -> None:
+        self.probes = probes
+        self.scenario = scenario  # of each sample
+        self.zero = np.zeros((1,) * scenario.ndim, np.int64)
+        self._dims: dict[ir.Value, tuple[Dim, ...]] = {}
+
+    def dims(self, value: ir.Value) -> tuple[Dim, ...]:
+        if value not in self._dims:
+            self._dims[value] = tuple(zip(*(probe.shape(value) for probe in self.probes), strict=True))
+        return self._dims[value]
+
+    def size(self, dim: Sequence[int]) -> Array | int:
+        """A number that may differ by scenario, in a form that combines with coordinates."""
+        return dim[0] if len(set(dim)) == 1 else np.array(dim)[self.scenario]
+
+    def ravel(self, coordinates: Sequence[Array], dims: Sequence[Dim]) -> Array:
+        flat = self.zero
+        for coordinate, dim in zip(coordinates, dims, strict=True):
+            flat = flat * self.size(dim) + coordinate
+        return flat
+
+    def unravel(self, flat: Array, dims: Sequence[Dim]) -> tuple[Array, ...]:
+        coordinates = []
+        for dim in reversed(dims[1:]):
+            flat, coordinate = np.divmod(flat, self.size(dim))
+            coordinates.append(compact(coordinate))
+        return (compact(flat), *reversed(coordinates))[: len(dims)]
+
+    def reshape(self, coordinates: Sequence[Array], old: Sequence[Dim], new: Sequence[Dim]) -> tuple[Array, ...]:
+        """Only axes that merge or split are combined, which keeps the arrays small."""
+        sources = [(each, dim) for each, dim in zip(coordinates, old, strict=True) if max(dim) != 1]
+        targets = [axis for axis, dim in enumerate(new) if max(dim) != 1]
+        result = [self.zero] * len(new)
+        while targets:
+            taken, made = [sources.pop(0)], [targets.pop(0)]
+            while (have := _volume([dim for _, dim in taken])) != (want := _volume([new[axis] for axis in made])):
+                if sources and (have < want or not targets):
+                    taken.append(sources.pop(0))
+                else:
+                    made.append(targets.pop(0))
+            flat = taken[0][0] if len(taken) == 1 else self.ravel(*zip(*taken, strict=True))
+            for axis, each in zip(made, self.unravel(flat, [new[axis] for axis in made]), strict=True):
+                result[axis] = each
+        return tuple(result)
+
+
+def _volume(dims: Sequence[Dim]) -> list[int]:
+    return [math.prod(sizes) for sizes in zip(*dims, strict=True)]
+
+
+def compact(array: Array) -> Array:
+    """Shrink the axes along which nothing changes to size 1."""
+    for axis in range(array.ndim):
+        if array.shape[axis] > 1 and (array == (first := array.take([0], axis))).all():
+            array = first
+    return array
+
+
+def same(a: Array, b: Array | int) -> bool:
+    return bool((a == b).all())
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    frame: Frame
+    value: ir.Value
+    at: tuple[Array, ...]  # one coordinate for each axis of `value`; they broadcast together
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        return self.frame.dims(self.value)
+
+    def flat(self) -> Array:
+        return self.frame.ravel(self.at, self.dims)
+
+    def operand(self, value: ir.Value) -> View:
+        """The elements of a broadcast operand that these elements are made from."""
+        dims = self.frame.dims(value)
+        pairs = zip(self.at[len(self.at) - len(dims) :], dims, strict=True)
+        return View(self.frame, value, tuple(self._within(coordinate, dim) for coordinate, dim in pairs))
+
+    def _within(self, coordinate: Array, dim: Dim) -> Array:
+        if max(dim) == 1:
+            return self.frame.zero
+        return coordinate * (self.frame.size(dim) != 1) if 1 in dim else coordinate
+
+    def reshaped(self, value: ir.Value) -> View:
+        """The same elements in a tensor that holds them in the same order."""
+        return View(self.frame, value, self.frame.reshape(self.at, self.dims, self.frame.dims(value)))
+
+    def moved(self, value: ir.Value, axis: int, coordinate: Array) -> View:
+        axis %= len(self.at)
+        return View(self.frame, value, (*self.at[:axis], coordinate, *self.at[axis + 1 :]))
+
+
+def _permutation(node: ir.Node, rank: int) -> list[int]:
+    return [axis % rank for axis in attribute(node, "perm", range(rank)[::-1])]
+
+
+def _is_training_dropout(node: ir.Node) -> bool:
+    return op(node) == "Dropout" and len(operands(node)) > 2
+
+
+def push(view: View, node: ir.Node) -> View | None:
+    """The same elements in the output of a node that reorders all of them."""
+    if node.inputs[0] is not view.value or _is_training_dropout(node):
+        return None
+    if op(node) in RESHAPES:
+        return view.reshaped(node.outputs[0])
+    if op(node) == "Transpose":
+        return View(view.frame, node.outputs[0], tuple(view.at[axis] for axis in _permutation(node, len(view.at))))
+    return None
+
+
+def pull(view: View, *, cut_tokens: bool = False) -> list[tuple[View, Array]]:
+    """Where the elements lie one node earlier: a view of each source, with the positions that it supplies.
+
+    Empty if the node does more than move elements. Samples cannot vouch for what a Slice or a Gather does to the
+    tokens between them, so unless `cut_tokens` is set only heads and channels may be cut.
+    """
+    node, frame = view.value.producer(), view.frame
+    if node is None or not node.inputs or (source := node.inputs[0]) is None or _is_training_dropout(node):
+        return []
+    everywhere = frame.zero == 0
+    if op(node) in RESHAPES:
+        return [(view.reshaped(source), everywhere)]
+    if op(node) == "Expand":
+        return [(view.operand(source), everywhere)]
+    if op(node) == "Transpose":
+        order = np.argsort(_permutation(node, len(view.at)))
+        return [(View(frame, source, tuple(view.at[axis] for axis in order)), everywhere)]
+    if op(node) not in _CUTS:
+        return []
+
+    def may_cut(axis: int) -> bool:
+        return cut_tokens or compact(view.at[axis]).shape[0] == 1
+
+    if op(node) == "Concat":
+        return _pull_concat(view, node) if len(node.inputs) == 1 or may_cut(attribute(node, "axis")) else []
+    if op(node) == "ScatterND":
+        return _pull_scatter(view, node) if may_cut(0) else []
+    if not all(frame.probes[0].facts[value].from_shapes for value in operands(node)[1:]):
+        return []
+    if op(node) in ("Gather", "GatherND"):
+        gathered = _pull_gather(view, node, cut_tokens)
+        return [(gathered, everywhere)] if gathered else []
+    at = list(view.at)
+    for axis, (start, step) in enumerate(_strides(view, node)):
+        size = frame.dims(source)[axis]
+        if size == view.dims[axis] and set(step) == {1}:
+            continue
+        if op(node) != "Tile" and not may_cut(axis):
+            return []
+        at[axis] = compact((at[axis] * frame.size(step) + frame.size(start)) % frame.size(size))
+    return [(View(frame, source, tuple(at)), everywhere)]
+
+
+def pull_one(view: View) -> View | None:
+    """Like `pull`, where one tensor supplies all the elements."""
+    parts = pull(view)
+    if not parts or any(part.value is not parts[0][0].value for part, _ in parts):
+        return None
+    merged = parts[0][0]
+    for part, where in parts[1:]:
+        at = (a if a is b else compact(np.where(where, a, b)) for a, b in zip(part.at, merged.at, strict=True))
+        merged = View(view.frame, merged.value, tuple(at))
+    return merged
+
+
+def _strides(view: View, node: ir.Node) -> list[tuple[Dim, Dim]]:
+    """For each axis of a Slice, Split or Tile, the first index and the step in each scenario."""
+    found = []
+    for probe in view.frame.probes:
+        shape = probe.shape(operands(node)[0])
+        strides = [(0, 1)] * len(shape)
+        if op(node) == "Slice":
+            bounds = slices_of(len(shape), *(None if v is None else probe.data(v) for v in node.inputs[1:]))  # type: ignore[arg-type]
+            strides = [bound.indices(size)[::2] for bound, size in zip(bounds, shape, strict=True)]
+        elif op(node) == "Split":
+            axis = attribute(node, "axis", 0)
+            strides[axis] = (sum(probe.shape(part)[axis] for part in node.outputs[: view.value.index()]), 1)
+        found.append(strides)
+    return [(tuple(s for s, _ in axis), tuple(s for _, s in axis)) for axis in zip(*found, strict=True)]
+
+
+def _pull_concat(view: View, node: ir.Node) -> list[tuple[View, Array]]:
+    axis = attribute(node, "axis")
+    parts, local = [], view.at[axis]
+    for source in operands(node):
+        size = view.frame.size(view.frame.dims(source)[axis])
+        where = (local >= 0) & (local < size)
+        if where.any():
+            parts.append((view.moved(source, axis, np.where(where, local, 0)), where))
+        local = local - size
+    return parts
+
+
+def _fixed_indices(frame: Frame, indices: ir.Value) -> Array | None:
+    """Their data, if it is the same at every size."""
+    if not frame.probes[0].facts[indices].from_shapes or len({probe.shape(indices) for probe in frame.probes}) > 1:
+        return None
+    table, *others = (probe.data(indices) for probe in frame.probes)
+    return table if all(np.array_equal(table, other) for other in others) else None
+
+
+def _pull_scatter(view: View, node: ir.Node) -> list[tuple[View, Array]]:
+    """A ScatterND that replaces fixed rows of the first axis, which is how an assignment to a slice is exported."""
+    source, indices, updates = operands(node)
+    dims, size = view.frame.dims(indices), static(view.dims[0])
+    if not size or len(dims) != 2 or max(dims[1]) != 1 or attribute(node, "reduction", "none") != "none":
+        return []
+    rows = _fixed_indices(view.frame, indices)
+    if rows is None or len(np.unique(rows % size)) != len(rows):
+        return []
+    update_of = np.full(size, -1)
+    update_of[rows[:, 0] % size] = np.arange(len(rows))
+    chosen = update_of[view.at[0]]
+    parts = ((updates, np.maximum(chosen, 0), chosen >= 0), (source, view.at[0], chosen < 0))
+    return [(view.moved(value, 0, row), where) for value, row, where in parts if where.any()]
+
+
+def _pull_gather(view: View, node: ir.Node, cut_tokens: bool) -> View | None:
+    """A Gather or GatherND whose indices are the same at every size."""
+    frame = view.frame
+    source, indices = operands(node)
+    if attribute(node, "batch_dims", 0) or (table := _fixed_indices(frame, indices)) is None:
+        return None
+    table = table if op(node) == "GatherND" else table[..., None]
+    axis = attribute(node, "axis", 0) % len(frame.dims(source))
+    picks = view.at[axis : axis + table.ndim - 1]
+    if not cut_tokens and any(compact(pick).shape[0] > 1 for pick in picks):
+        return None
+    found = []
+    for column, dim in zip(np.moveaxis(table, -1, 0), frame.dims(source)[axis:], strict=False):
+        index, size = column[picks] + frame.zero, frame.size(dim)
+        if np.any(index >= size) or np.any(index < -size):
+            return None
+        found.append(compact(index % size))
+    return View(frame, source, (*view.at[:axis], *found, *view.at[axis + len(picks) :]))

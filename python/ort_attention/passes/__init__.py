@@ -1,0 +1,1 @@
+"""The rewrites, one to a folder. `pipeline` runs them in order."""

@@ -1,0 +1,185 @@
+"""Writes the GroupQueryAttention or SparseAttention node of one layer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_attention.analysis.survey import fixed
+from ort_attention.graph.operators import add_operator
+from ort_attention.graph.reading import ancestry, data_needs, made_by, operands
+from ort_attention.layouts import to_csr
+from ort_attention.passes.attention.matching.layer import Attention
+from ort_attention.passes.attention.matching.mask_probes import KeyMask
+from ort_attention.passes.attention.writing.lengths import Size
+from ort_attention.passes.attention.writing.tensors import Tensors
+from ort_attention.passes.report import Layer, Refusal
+
+INT32 = ir.DataType.INT32
+
+
+@dataclass
+class Written:
+    layer: Layer
+    replacements: dict[ir.Value, ir.Value]
+
+
+class _Writer:
+    def __init__(self, tensors: Tensors, attention: Attention) -> None:
+        self.tensors, self.lengths, self.survey, self.build = tensors, tensors.lengths, tensors.survey, tensors.build
+        self.attention, self.block, self.found = attention, attention.block, attention.operands
+        self.pattern, self.dtype = attention.mask.pattern, attention.operands.dtype
+        self.is_sparse = self.pattern.blocks is not None
+        self.inputs: dict[str, ir.Value] = {}
+        self.attributes: dict[str, Any] = {"num_heads": self.block.heads, "kv_num_heads": self.found.kv_heads}
+        self.absorbed: list[str] = []
+        self.notes: list[str] = []
+
+    def _total(self) -> Size:
+        found, keys = self.found, self.block.keys.length
+        if found.past is None or found.new is None:
+            return self.lengths.size(keys, found.new[0].value if found.new else self.block.key.value)
+        assert found.present is not None
+        total = self.lengths.find(keys, found.present[0], lambda value: value not in (found.present or ()))
+        if total is None:
+            raise Refusal("the length of the cache cannot be worked out from the model's inputs")
+        return total
+
+    def add_operands(self, batch: Size) -> None:
+        found, block, read = self.found, self.block, self.tensors.read
+        if found.past is not None:
+            self.inputs["past_key"], self.inputs["past_value"] = found.past
+        if found.new is None:
+            self.inputs["query"] = read(found.query, self.dtype)
+            for name, size in (("key", block.head_size), ("value", block.value_size)):
+                nothing = self.build("ConstantOfShape", self.build.vector([batch, 0, found.kv_heads * size]))
+                self.inputs[name] = self.tensors.cast(nothing, ir.DataType.FLOAT, self.dtype)
+            self.absorbed.append("stored keys")
+            return
+        layouts = (found.query, *found.new)
+        is_packed = all((each.value, each.axes) == (found.query.value, found.query.axes) for each in layouts)
+        features = np.concatenate([each.features.ravel() for each in layouts])
+        if is_packed and block.head_size == block.value_size and len(features) <= found.query.width:
+            self.inputs["query"] = read(found.query, self.dtype, features)
+            self.absorbed.append("packed QKV")
+        else:
+            for name, layout in zip(("query", "key", "value"), layouts, strict=True):
+                self.inputs[name] = read(layout, self.dtype)
+
+    def add_norms_and_rotary(self) -> None:
+        if self.found.norms:
+            for prefix, norm in zip("qk", self.found.norms, strict=True):
+                self.inputs[f"{prefix}_norm_weight"] = self.build.constant(norm.weight, self.dtype)
+                self.attributes[f"{prefix}_norm_epsilon"] = norm.epsilon
+            self.absorbed.append("Q/K norm")
+        if self.found.rotations:
+            rotation = self.found.rotations[0]
+            self.inputs["cos_cache"] = self.tensors.table(rotation.cos, self.dtype)
+            self.inputs["sin_cache"] = self.tensors.table(rotation.sin, self.dtype)
+            self.attributes |= {"do_rotary": 1, "rotary_interleaved": int(rotation.interleaved)}
+            self.absorbed.append("rotary")
+
+    def add_scoring(self) -> None:
+        block, found = self.block, self.found
+        self.attributes["scale"] = float(found.scale)
+        facts = {"head repetition": found.kv_heads < block.heads, "cache": found.present, "scale": found.scale != 1}
+        self.absorbed += [name for name, holds in facts.items() if holds]
+        if block.softcap:
+            self.attributes["softcap"] = float(block.softcap)
+            self.absorbed.append("softcap")
+        if block.sinks is not None:
+            self.inputs["head_sink"] = self.build.constant(block.sinks, self.dtype)
+            self.absorbed.append("sinks")
+        if block.scores_output:
+            self.attributes["qk_output"] = block.scores_output[1]
+
+    def add_mask(self, batch: Size, total: Size) -> None:
+        pattern, build = self.pattern, self.build
+        length = build.cast(build.vector([total]), INT32)
+        self.inputs["total_sequence_length"] = length
+        if pattern.blocks is not None:
+            self.inputs |= {name: build.constant(each) for name, each in to_csr(pattern.blocks)._asdict().items()}
+            self.inputs["key_total_sequence_lengths"] = build("Expand", length, build.vector([batch]))
+            self.attributes["sparse_block_size"] = pattern.block_size
+        else:
+            last = build.cast(build("Sub", build.vector([total]), [1]), INT32)
+            self.inputs["seqlens_k"] = build("Expand", last, build.vector([batch]))
+            self.attributes["causal"] = int(pattern.causal)
+        if pattern.window:
+            self.attributes["local_window_size"] = pattern.window
+        if pattern.key_mask is not None:
+            self.inputs["key_mask"] = self._key_mask(pattern.key_mask)
+        if bias := self.attention.mask.bias:
+            queries = self.lengths.size(self.block.queries.length, self.found.query.value)
+            self.inputs["attention_bias"] = self.tensors.bias(bias, self.block, self.dtype, [queries, total])
+            self.notes.append("a bias, or a mask of no known kind, is still computed for every query and key")
+        facts = {
+            "causal": pattern.causal,
+            f"window {pattern.window}": pattern.window,
+            f"blocks of {pattern.block_size}": pattern.block_size,
+            "padding": pattern.key_mask is not None,
+            "bias": bias,
+        }
+        self.absorbed += [name for name, holds in facts.items() if holds]
+
+    def _key_mask(self, key_mask: KeyMask) -> ir.Value:
+        mask, integers = key_mask.value, (INT32, ir.DataType.INT64)
+        if (cast := made_by(mask, "Cast")) and self.survey.dtype(operands(cast)[0]) in integers:
+            mask = operands(cast)[0]
+        mask, keys = self.tensors.shared(mask), self.block.keys
+        flat = self.lengths.reshape(mask, self.survey.dims(mask), [keys.batch, keys.length], mask)
+        if key_mask.inverted:
+            return self.build("Not", self.tensors.cast(flat, self.survey.dtype(mask), ir.DataType.BOOL))
+        usable = self.survey.dtype(mask) in (*integers, ir.DataType.BOOL)
+        return flat if usable else self.build.cast(flat, ir.DataType.BOOL)
+
+    def _check_no_cycle(self) -> None:
+        present = set(self.found.present or ())
+        depth = min((self.survey.depth(value) for value in present), default=None)
+
+        def follow(node: ir.Node) -> list[ir.Value]:
+            return [value for value in data_needs(node) if depth is not None and self.survey.depth(value) >= depth]
+
+        if present & set(ancestry(self.inputs.values(), follow)):
+            raise Refusal("the queries or the mask are computed from the updated cache")
+
+    def write(self) -> Written:
+        block, found = self.block, self.found
+        batch, total = self.lengths.size(block.queries.batch, found.query.value), self._total()
+        self.add_operands(batch)
+        self.add_norms_and_rotary()
+        self.add_scoring()
+        self.add_mask(batch, total)
+        self._check_no_cycle()
+
+        operator = "SparseAttention" if self.is_sparse else "GroupQueryAttention"
+        outputs = 4 if block.scores_output else 3 if found.present else 1
+        node = add_operator(self.build, operator, self.inputs, self.attributes, outputs)
+        target = self.attention.output
+        replacements = {target.value: self.tensors.write(node.outputs[0], self.dtype, target), **block.aliases}
+        for index, size in ((1, block.head_size), (2, block.value_size)):
+            if found.present:
+                dims = [block.keys.batch, fixed(found.kv_heads), block.keys.length, fixed(size)]
+                self.tensors.describe(node.outputs[index], self.dtype, dims)
+                replacements[found.present[index - 1]] = node.outputs[index]
+            elif block.scores_output:
+                node.outputs[index].name = ""
+        if block.scores_output:
+            replacements[block.scores_output[0]] = node.outputs[3]
+        layer = Layer(
+            name=self.attention.name,
+            operator=operator,
+            absorbed=tuple(self.absorbed),
+            notes=tuple(self.notes),
+            window=self.pattern.window,
+            block_size=self.pattern.block_size,
+            max_length=self.pattern.max_length,
+        )
+        return Written(layer, replacements)
+
+
+def write_attention(tensors: Tensors, attention: Attention) -> Written:
+    return _Writer(tensors, attention).write()

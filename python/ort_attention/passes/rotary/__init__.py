@@ -1,0 +1,1 @@
+"""Finds rotary embeddings, and replaces them with our operator."""

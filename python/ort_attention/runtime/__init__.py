@@ -1,0 +1,1 @@
+"""Finds ONNX Runtime and the operator library, chooses providers, and makes sessions."""
