@@ -9,13 +9,33 @@ from ort_attention.errors import InputError, MismatchError
 from ort_attention.runtime.library import get_library_path, register
 
 if TYPE_CHECKING:
-    from ort_attention.api import Fused, fuse
+    from ort_attention.api import Fused, fuse, verify
+    from ort_attention.generation import Generator
     from ort_attention.session import InferenceSession
+    from ort_attention.unfuse import unfuse_model
 
-__all__ = ["Fused", "InferenceSession", "InputError", "MismatchError", "fuse", "get_library_path", "register"]
+__all__ = [
+    "Fused",
+    "Generator",
+    "InferenceSession",
+    "InputError",
+    "MismatchError",
+    "fuse",
+    "get_library_path",
+    "register",
+    "unfuse_model",
+    "verify",
+]
 
 # A server that only loads a fused model should not pay for importing onnx and the fuser.
-_LAZY = {"Fused": "api", "fuse": "api", "InferenceSession": "session"}
+_LAZY = {
+    "Fused": "api",
+    "Generator": "generation",
+    "InferenceSession": "session",
+    "fuse": "api",
+    "unfuse_model": "unfuse",
+    "verify": "api",
+}
 
 
 def __getattr__(name: str) -> Any:

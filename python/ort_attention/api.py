@@ -1,10 +1,13 @@
-"""`fuse`: rewrites a model, verifies the result and stamps it."""
+"""`fuse` and `verify`: what the commands of those names do, for a model in memory."""
 
 from __future__ import annotations
 
+import dataclasses
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -12,11 +15,28 @@ import onnx_ir as ir
 from ort_attention.analysis.signature import Signature
 from ort_attention.errors import InputError, MismatchError
 from ort_attention.files import ModelSource, as_model, save_model
+from ort_attention.generation.calibration import (
+    Calibration,
+    LogitChange,
+    Prompts,
+    channel_peaks,
+    measure_change,
+    read_prompts,
+)
+from ort_attention.generation.text import find_tokenizer
+from ort_attention.graph.operators import our_nodes
 from ort_attention.graph.stamp import is_safe_in_place, stamp
+from ort_attention.passes.cache.paged import page_cache
+from ort_attention.passes.cache.quantise import FORMATS, quantise_cache
+from ort_attention.passes.options import Options
 from ort_attention.passes.pipeline import Report, rewrite_model
 from ort_attention.runtime.installation import onnxruntime
 from ort_attention.verification import Verification, verify_models
 from ort_attention.verification.checker import Progress
+from ort_attention.verification.compare import Arrays
+from ort_attention.verification.paged import verify_paged
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -24,61 +44,134 @@ class Fused:
     model: ir.Model
     report: Report
     verification: Verification
+    logit_change: LogitChange | None = None  # what an 8-bit cache does to the calibration prompts
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the model atomically. `path` may be the file that it came from."""
         save_model(self.model, path)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """All that is asked for one model."""
+
+    options: Options = dataclasses.field(default_factory=Options)
+    paged: bool = False
+    kv_cache: str | None = None
+    prompts: Prompts = ()  # to calibrate `kv_cache` on
+    verify: bool = True
+    inputs: Arrays | None = None
+
+
 def fuse(
     model_or_path: ModelSource,
     *,
+    attention_only: bool = False,
+    skip_padding: bool | None = None,
     static_cache: bool = False,
+    paged: bool = False,
+    kv_cache: str | None = None,
+    calibrate: Calibration | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
     verify: bool = True,
     inputs: Mapping[str, np.ndarray] | None = None,
 ) -> Fused:
-    """Replaces a model's attention with our operators. The model that is passed in does not change.
+    """Rewrites a model to use our operators, as the command and its flags do. The model passed in does not change.
 
-    The result is compared with the original on made-up inputs, or on `inputs`. If they differ, MismatchError is raised.
+    Raises MismatchError if the result differs from the original, on made-up inputs or on `inputs`.
     """
-    fused = rewrite_and_verify(as_model(model_or_path), static_cache=static_cache, verify=verify, inputs=inputs)
+    if static_cache and paged:
+        raise InputError("a cache cannot be both static and paged")
+    if kv_cache not in (None, *FORMATS):
+        raise InputError(f"kv_cache must be one of {', '.join(FORMATS)}, not {kv_cache!r}")
+    if (kv_cache is None) != (calibrate is None):
+        raise InputError("kv_cache and calibrate go together")
+    job = Job(
+        options=Options(attention_only=attention_only, skip_padding=skip_padding, static_cache=static_cache),
+        paged=paged,
+        kv_cache=kv_cache,
+        prompts=() if calibrate is None else read_prompts(calibrate, lambda: tokenizer_of(model_or_path, tokenizer)),
+        verify=verify,
+        inputs=_arrays(inputs),
+    )
+    fused = run_job(as_model(model_or_path), job)
     if failures := fused.verification.failures:
         raise MismatchError(f"the fused model does not match the original: {failures[0].describe()}")
     return fused
 
 
-def rewrite_and_verify(
-    original: ir.Model,
+def verify(
+    first: ModelSource,
+    second: ModelSource,
     *,
-    static_cache: bool = False,
-    verify: bool = True,
     inputs: Mapping[str, np.ndarray] | None = None,
-    progress: Progress = lambda _: None,
-) -> Fused:
+    tolerance: float | None = None,
+    progress: Progress = _log.debug,
+) -> Verification:
+    """Compares two models, and takes the first to be right. Raises InputError if they cannot be compared."""
+    models = [as_model(first), as_model(second)]
+    if inputs is None and any(node.op_type == "PagedAttention" for model in models for node in our_nodes(model)):
+        raise InputError("a paged model has inputs of its own; 'fuse --paged' checks it against its original")
+    verification = verify_models(*models, inputs=_arrays(inputs), tolerance=tolerance, progress=progress)
+    if not verification.checks:
+        raise InputError(f"cannot compare: {'; '.join(verification.notes)}")
+    return verification
+
+
+def tokenizer_of(model: ModelSource, tokenizer: str | os.PathLike[str] | None) -> Path:
+    if tokenizer is not None:
+        return Path(tokenizer)
+    if not isinstance(model, str | os.PathLike):
+        raise InputError("to calibrate a model in memory on text, name the folder of its tokenizer.json as `tokenizer`")
+    return find_tokenizer(Path(model))
+
+
+def run_job(original: ir.Model, job: Job, progress: Progress = _log.debug) -> Fused:
     """Like `fuse`, but a mismatch is left in the result for the caller to show."""
-
-    def attempt(exact_padding: bool) -> Fused:
-        progress("rewriting")
-        model = original.clone()
-        report = rewrite_model(model, static_cache=static_cache, exact_padding=exact_padding)
-        if static_cache and not report.static_cache and Signature(original).pasts:
-            raise InputError(f"this model cannot have a static cache: {report.static_cache_reason}")
-        if report.changed:
-            stamp(model, safe_in_place=report.in_place)
-        else:
-            model, report.in_place = original, report.in_place or is_safe_in_place(original)
-        return Fused(model, report, verify_rewrite(original, model, enabled=verify, inputs=inputs, progress=progress))
-
-    first = attempt(exact_padding=False)
+    fused = _rewrite(original, job, progress)
     # Our nodes give zeros where a padded token sees no key. That matters only if the model reads padded positions,
     # as some pooling does; the mask must then stay a bias.
-    hides_padding = any({"causal", "padding"} <= set(layer.absorbed) for layer in first.report.layers)
-    if first.verification.failures and hides_padding and not static_cache:
-        second = attempt(exact_padding=True)
-        if not second.verification.failures:
+    hides_padding = any({"causal", "padding"} <= set(layer.absorbed) for layer in fused.report.layers)
+    if fused.verification.failures and hides_padding and not job.options.static_cache:
+        exact = dataclasses.replace(job, options=dataclasses.replace(job.options, exact_padding=True))
+        if not (second := _rewrite(original, exact, progress)).verification.failures:
             second.verification.note("this model reads padded positions, so its mask was kept as a bias")
-            return second
-    return first
+            fused = second
+    if job.kv_cache and not fused.verification.failures:
+        plain = fused.model
+        fused.model = quantise_cache(plain, job.kv_cache, lambda model: channel_peaks(model, job.prompts, progress))
+        progress("measuring the change in the logits")
+        fused.logit_change = measure_change(plain, fused.model, job.prompts)
+    if job.paged and not fused.verification.failures:
+        progress("paging the cache")
+        contiguous, fused.model = fused.model, page_cache(fused.model)
+        fused.report.in_place = is_safe_in_place(fused.model)
+        if job.verify:
+            if not fused.report.changed:
+                fused.verification.notes.clear()  # that nothing changed
+            verify_paged(contiguous, fused.model, fused.verification)
+    _log.info(
+        "fused %d layers and left %d; %s", len(fused.report.fused), len(fused.report.left), fused.verification.status
+    )
+    return fused
+
+
+def _rewrite(original: ir.Model, job: Job, progress: Progress) -> Fused:
+    progress("rewriting")
+    model = original.clone()
+    report = rewrite_model(model, **dataclasses.asdict(job.options))
+    if job.options.static_cache and not report.static_cache and Signature(original).pasts:
+        raise InputError(f"this model cannot have a static cache: {report.static_cache_reason}")
+    if report.changed:
+        stamp(model, safe_in_place=report.in_place)
+    else:
+        model, report.in_place = original, report.in_place or is_safe_in_place(original)
+    verification = verify_rewrite(original, model, enabled=job.verify, inputs=job.inputs, progress=progress)
+    return Fused(model, report, verification)
+
+
+def _arrays(inputs: Mapping[str, np.ndarray] | None) -> Arrays | None:
+    return None if inputs is None else {name: np.asarray(array) for name, array in inputs.items()}
 
 
 def verify_rewrite(
@@ -86,7 +179,7 @@ def verify_rewrite(
     model: ir.Model,
     *,
     enabled: bool,
-    inputs: Mapping[str, np.ndarray] | None = None,
+    inputs: Arrays | None = None,
     progress: Progress,
 ) -> Verification:
     """Rewriting works without ONNX Runtime; the result is then unverified."""
@@ -96,5 +189,4 @@ def verify_rewrite(
         onnxruntime()
     except InputError as error:
         return Verification(notes=[str(error)])
-    given = None if inputs is None else {name: np.asarray(array) for name, array in inputs.items()}
-    return verify_models(original, model, inputs=given, is_rewrite=True, progress=progress)
+    return verify_models(original, model, inputs=inputs, is_rewrite=True, progress=progress)

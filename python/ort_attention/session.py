@@ -30,6 +30,8 @@ class InferenceSession(onnxruntime().InferenceSession):  # type: ignore[misc]
         providers: Sequence[Any] | None = None,
         provider_options: Sequence[dict[Any, Any]] | None = None,
         *,
+        attention_only: bool = False,
+        skip_padding: bool | None = None,
         verify: bool = True,
         **kwargs: Any,
     ) -> None:
@@ -49,7 +51,7 @@ class InferenceSession(onnxruntime().InferenceSession):  # type: ignore[misc]
         model = as_model(path_or_bytes)
         self.report = None
         if VERSION_KEY not in model.metadata_props:
-            fused = fuse(model, verify=verify)
+            fused = fuse(model, attention_only=attention_only, skip_padding=skip_padding, verify=verify)
             model, self.report = fused.model, fused.report
         unchanged = self.report is None or not self.report.changed
         if unchanged and isinstance(path_or_bytes, str | os.PathLike) and Path(path_or_bytes).is_file():

@@ -6,9 +6,10 @@ import ort_attention
 from examples.serve_paged import Request, Server
 from ort_attention.files import load_model
 from ort_attention.generation import Generator
+from ort_attention.generation.calibration import measure_change
 from ort_attention.generation.sampling import generate
 from ort_attention.passes.cache.paged import page_cache
-from ort_attention.passes.cache.quantise import measure_change, quantise_cache
+from ort_attention.passes.cache.quantise import quantise_cache
 from ort_attention.verification import Verification
 from ort_attention.verification.paged import verify_paged
 from tests.product.samples import decoder, fused_decoder
@@ -69,13 +70,22 @@ def test_a_paged_model_is_unfused_and_verified_on_given_inputs(command, exported
 def test_paged_equals_contiguous(sizes, quantised):
     model = fused_decoder(**sizes)
     if quantised:
-        model = quantise_cache(model, "int8", [list(range(50))])
+        model = ort_attention.fuse(model, kv_cache="int8", calibrate=[range(50)], verify=False).model
     verify_paged(model, page_cache(model), result := Verification())
     assert result.status == "equal"
 
 
 @pytest.mark.parametrize("model", [decoder, lambda: fused_decoder(sparse_block=16)], ids=["unfused", "sparse"])
 def test_other_caches_are_refused(model):
-    for rewrite in (page_cache, lambda model: quantise_cache(model, "int8", [[1, 2]])):
+    for rewrite in (page_cache, lambda model: quantise_cache(model, "int8", dict)):
         with pytest.raises(ort_attention.InputError, match="GroupQueryAttention"):
             rewrite(model())
+
+
+def test_python_takes_the_flags_of_the_command(exported):
+    fused = ort_attention.fuse(exported, paged=True, kv_cache="int8", calibrate=TEXT.splitlines(), verify=False)
+    assert "block_table" in [value.name for value in fused.model.graph.inputs]
+    assert 0 < fused.logit_change.mean < 0.05
+    for options, cause in (({"kv_cache": "int4"}, "one of int8"), ({"calibrate": ["text"]}, "go together")):
+        with pytest.raises(ort_attention.InputError, match=cause):
+            ort_attention.fuse(exported, **options)

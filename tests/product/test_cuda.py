@@ -10,7 +10,6 @@ import ort_attention
 from models.decoder import DecoderConfig, build_decoder
 from ort_attention.files import save_model
 from ort_attention.generation import Generator
-from ort_attention.passes.cache.quantise import quantise_cache
 from tests.product.samples import CORPUS
 
 DEVICE, PROVIDER = "cuda", "CUDAExecutionProvider"
@@ -92,6 +91,6 @@ def test_exported_models_replay(name):
 
 @pytest.mark.parametrize("kind", ["int8", "fp8"])
 def test_an_8_bit_cache_gives_the_answers_of_the_cpu(fused, kind):
-    model = quantise_cache(fused, kind, [TOKENS[:128].tolist()])
+    model = ort_attention.fuse(fused, kv_cache=kind, calibrate=[TOKENS[:128].tolist()], verify=False).model
     on_gpu, on_cpu = (logits_along(Generator(model, capacity=80, device=d), 70, TOKENS[:80]) for d in (DEVICE, "cpu"))
     assert_close(on_gpu, on_cpu, 3e-2)  # a value near a tie may take the other code

@@ -18,9 +18,9 @@ import ort_attention
 from examples.serve_paged import Request, Server
 from ort_attention.files import as_model
 from ort_attention.generation import Generator
+from ort_attention.generation.calibration import measure_change
 from ort_attention.generation.sampling import generate
 from ort_attention.generation.text import Text
-from ort_attention.passes.cache.quantise import measure_change
 
 pytestmark = pytest.mark.pretrained
 

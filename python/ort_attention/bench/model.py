@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from ort_attention.analysis.decoder import check_decoder
 from ort_attention.analysis.signature import Axis, Role, Signature
 from ort_attention.api import fuse
 from ort_attention.bench.timing import Timing, seconds_of
 from ort_attention.errors import InputError, MismatchError, describe_error
 from ort_attention.files import as_model
 from ort_attention.generation import Generator
-from ort_attention.generation.prepare import check_decoder
 from ort_attention.runtime import sessions
 from ort_attention.verification.compare import Arrays, Limit, default_tolerance, largest_difference, precisions
 from ort_attention.verification.feeds import FeedMaker, Step, table_rows

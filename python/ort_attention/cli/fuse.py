@@ -9,29 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from ort_attention.analysis.signature import Signature
-from ort_attention.api import Fused, rewrite_and_verify
+from ort_attention.api import Fused, Job, run_job, tokenizer_of
 from ort_attention.cli import options, reports, terminal
 from ort_attention.cli.writing import Rewritten, write_all
 from ort_attention.errors import InputError
 from ort_attention.files import load_model
 from ort_attention.files.folders import pair_models
-from ort_attention.files.text import read_text
-from ort_attention.generation.text import Text, find_tokenizer
-from ort_attention.graph.stamp import is_safe_in_place
-from ort_attention.passes.cache.paged import page_cache
-from ort_attention.passes.cache.quantise import FORMATS, LogitChange, Prompts, measure_change, quantise_cache
-from ort_attention.verification.checker import Progress
+from ort_attention.generation.calibration import read_prompts
+from ort_attention.passes.cache.quantise import FORMATS
+from ort_attention.passes.options import Options
 from ort_attention.verification.compare import Arrays
-from ort_attention.verification.paged import verify_paged
-
-_CALIBRATION_TOKENS = 512  # longer lines are cut into pieces
 
 
 @dataclasses.dataclass(frozen=True)
 class _Outcome:
     files: Rewritten
     fused: Fused
-    change: LogitChange | None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
   ort-attention fuse smollm2 -o smollm2-int8 --kv-cache int8 --calibrate prompts.txt"""
     options.add_paths(parser)
     parser.add_argument("--strict", action="store_true", help="write nothing and exit 1 if any attention is left")
+    parser.add_argument("--attention-only", action="store_true", help="rewrite nothing but attention and rotary")
+    parser.add_argument(
+        "--skip-padding",
+        action=argparse.BooleanOptionalAction,
+        help="compute no padding, whose rows become zeros; by default only where no output can show that",
+    )
     options.add_inputs(parser)
     parser.add_argument("--no-verify", action="store_true", help="do not compare the result with the original")
     options.add_json(parser)
@@ -70,8 +69,8 @@ def run(args: argparse.Namespace) -> int:
         outcomes = []
         for (source, target), original, inputs in zip(pairs, originals, given, strict=True):
             progress = functools.partial(lambda name, text: show(f"{name}: {text}"), source.name)
-            files = Rewritten(source, target, original, original)
-            outcomes.append(_process(files, args, inputs, progress, has_cache=original in cached))
+            fused = run_job(original, _job(args, source, inputs, has_cache=original in cached), progress)
+            outcomes.append(_Outcome(Rewritten(source, target, original, fused.model), fused))
         if not (objection := _objection(outcomes, args.strict)):
             show("writing")
             write_all([outcome.files for outcome in outcomes], args.input, Path(args.output))
@@ -90,38 +89,18 @@ def run(args: argparse.Namespace) -> int:
     return int(bool(objection))
 
 
-def _process(
-    files: Rewritten, args: argparse.Namespace, inputs: Arrays | None, progress: Progress, *, has_cache: bool
-) -> _Outcome:
-    prompts, verify = None, not args.no_verify
-    if args.kv_cache and has_cache:
-        prompts = _read_prompts(args.calibrate, args.tokenizer or find_tokenizer(files.source))
-    fused = rewrite_and_verify(
-        files.original, static_cache=args.static_cache, verify=verify, inputs=inputs, progress=progress
+def _job(args: argparse.Namespace, source: Path, inputs: Arrays | None, *, has_cache: bool) -> Job:
+    kv_cache = args.kv_cache if has_cache else None
+    return Job(
+        options=Options(
+            attention_only=args.attention_only, skip_padding=args.skip_padding, static_cache=args.static_cache
+        ),
+        paged=args.paged and has_cache,
+        kv_cache=kv_cache,
+        prompts=read_prompts(args.calibrate, lambda: tokenizer_of(source, args.tokenizer)) if kv_cache else (),
+        verify=not args.no_verify,
+        inputs=inputs,
     )
-    model, change = fused.model, None
-    if prompts and not fused.verification.failures:
-        model = quantise_cache(fused.model, args.kv_cache, prompts, progress)
-        progress("measuring the change in the logits")
-        change = measure_change(fused.model, model, prompts)
-    if args.paged and has_cache and not fused.verification.failures:
-        progress("paging the cache")
-        contiguous, model = model, page_cache(model)
-        fused.report.in_place = is_safe_in_place(model)
-        if verify:
-            if not fused.report.changed:
-                fused.verification.notes.clear()  # that nothing changed
-            verify_paged(contiguous, model, fused.verification)
-    return _Outcome(dataclasses.replace(files, model=model), fused, change)
-
-
-def _read_prompts(path: Path, tokenizer: Path) -> Prompts:
-    text = Text(tokenizer)
-    lines = [text.encode(line) for line in read_text(path).splitlines() if line.strip()]
-    pieces = [line[at : at + _CALIBRATION_TOKENS] for line in lines for at in range(0, len(line), _CALIBRATION_TOKENS)]
-    if not (prompts := [piece for piece in pieces if len(piece) > 1]):
-        raise InputError(f"'{path}' has no line of two or more tokens to calibrate on")
-    return prompts
 
 
 def _objection(outcomes: list[_Outcome], strict: bool) -> str | None:
@@ -137,7 +116,7 @@ def _as_json(outcome: _Outcome) -> dict[str, Any]:
         "output": str(outcome.files.target),
         **reports.report_json(outcome.fused.report),
         "verification": reports.verification_json(outcome.fused.verification),
-        "logit_change": outcome.change and dataclasses.asdict(outcome.change),
+        "logit_change": outcome.fused.logit_change and dataclasses.asdict(outcome.fused.logit_change),
     }
 
 
@@ -146,7 +125,7 @@ def _print(outcome: _Outcome) -> None:
     reports.print_report(outcome.fused.report)
     if outcome.fused.report.changed or outcome.fused.verification.checks:
         reports.print_verdict(outcome.fused.verification)
-    if change := outcome.change:
+    if change := outcome.fused.logit_change:
         terminal.say(
             f"On {change.tokens} calibration tokens the 8-bit cache moves logits by {change.mean:.3g} on average and "
             f"{change.largest:.3g} at most, keeps {change.same_choice:.1%} of the likeliest tokens, and takes "

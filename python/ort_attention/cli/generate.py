@@ -10,12 +10,12 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from ort_attention.analysis.decoder import check_gives_logits
 from ort_attention.cli import options, terminal
 from ort_attention.errors import InputError
 from ort_attention.files import as_model
 from ort_attention.files.text import decode
 from ort_attention.generation import Generator
-from ort_attention.generation.prepare import check_gives_logits
 from ort_attention.generation.sampling import generate, sampler
 from ort_attention.generation.text import Text, find_tokenizer
 from ort_attention.graph.operators import our_nodes

@@ -22,6 +22,7 @@ def report_json(report: Report) -> dict[str, Any]:
         "not_in_place_because": report.in_place_reason,
         "static_cache": report.static_cache,
         "layers": [{field: getattr(layer, field) for field in _LAYER_FIELDS} for layer in report.layers],
+        "changes": [dataclasses.asdict(change) for change in report.changes],
     }
 
 
@@ -45,6 +46,9 @@ def print_report(report: Report) -> None:
         terminal.say(f"Already fused ({report.already_fused} nodes).")
     else:
         terminal.say("No attention was found.", "yellow")
+    for change in report.changes:
+        text = "; ".join(filter(None, [change.summary, change.hint]))
+        terminal.say(f"{text[:1].upper()}{text[1:]}.")
     if report.in_place:
         terminal.say("The cache may be bound in place.")
     elif report.in_place_reason and report.fused:

@@ -5,11 +5,8 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from ort_attention.api import verify
 from ort_attention.cli import options, reports, terminal
-from ort_attention.errors import InputError
-from ort_attention.files import as_model
-from ort_attention.graph.operators import our_nodes
-from ort_attention.verification import verify_models
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,13 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    models, inputs = [as_model(args.first), as_model(args.second)], options.load_inputs(args.inputs)
-    if inputs is None and any(node.op_type == "PagedAttention" for model in models for node in our_nodes(model)):
-        raise InputError("a paged model has inputs of its own; 'fuse --paged' checks it against its original")
+    inputs = options.load_inputs(args.inputs)
     with terminal.progress() as progress:
-        verification = verify_models(*models, inputs=inputs, tolerance=args.tolerance, progress=progress)
-    if not verification.checks:
-        raise InputError(f"cannot compare: {'; '.join(verification.notes)}")
+        verification = verify(args.first, args.second, inputs=inputs, tolerance=args.tolerance, progress=progress)
     if args.json:
         terminal.print_json(reports.verification_json(verification))
     else:

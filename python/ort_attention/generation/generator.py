@@ -9,15 +9,17 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from ort_attention.analysis.decoder import check_decoder
 from ort_attention.analysis.signature import Axis, Role, Signature
 from ort_attention.errors import InputError, describe_error
 from ort_attention.files import ModelSource, as_model
-from ort_attention.generation.prepare import check_decoder, drop_padding, expose_logits, fix_sizes
+from ort_attention.generation.prepare import drop_padding, expose_logits, fix_sizes
 from ort_attention.generation.tables import tabulate_rotary
 from ort_attention.graph.reading import drop_unused_inputs
 from ort_attention.graph.stamp import is_safe_in_place
 from ort_attention.passes.pipeline import rewrite_model
 from ort_attention.runtime import sessions
+from ort_attention.runtime.binding import bind
 from ort_attention.runtime.installation import onnxruntime
 
 # "growing": each call returns a longer copy. "in place": past and present are one buffer. "static": in place, and
@@ -88,7 +90,7 @@ class Generator:
             for past in self._signature.pasts
         }
 
-    def _prepare(self, decoder: ir.Model) -> tuple[Signature, str | None]:
+    def _prepare(self, decoder: ir.Model) -> tuple[Signature, str]:
         """Returns the inputs that are left to feed, and the name of the logits."""
         check_decoder(signature := Signature(decoder))
         logits = expose_logits(decoder, last_only=not self._every_token)
@@ -98,7 +100,7 @@ class Generator:
             fix_sizes(decoder, signature, {Axis.BATCH: 1, Axis.PAST: self.capacity, Axis.TOTAL: self.capacity})
         drop_unused_inputs(decoder)
         signature.inputs = [entry for entry in signature.inputs if entry.value.is_graph_input()]
-        return signature, logits.name
+        return signature, logits.name or ""
 
     def _create_session(self, decoder: ir.Model, threads: int) -> Any:
         if self.replays:
@@ -138,17 +140,10 @@ class Generator:
                 feeds[entry.name] = np.broadcast_to(values[entry.role], shape).astype(entry.dtype.numpy(), order="C")
         return feeds
 
-    def _bind_cache(self, logits: Any = None) -> Any:
-        binding = self._session.io_binding()
-        for name, value in self._pasts.items():
-            binding.bind_ortvalue_input(name, value)
-        binding.bind_output(self._logits) if logits is None else binding.bind_ortvalue_output(self._logits, logits)
-        for past in self._signature.pasts:
-            if self.cache == "growing":
-                binding.bind_output(past.present, self.device)
-            else:
-                binding.bind_ortvalue_output(past.present, self._pasts[past.name])
-        return binding
+    def _bind(self, feeds: dict[str, np.ndarray], logits: Any = None) -> Any:
+        presents = {past.present or "": self._pasts[past.name] for past in self._signature.pasts}
+        buffers = ({} if self.cache == "growing" else presents) | ({} if logits is None else {self._logits: logits})
+        return bind(self._session, self._pasts | feeds, [self._logits, *presents], buffers, self.device)
 
     def _run_options(self, graph: str) -> Any:
         options = onnxruntime().RunOptions()
@@ -166,9 +161,7 @@ class Generator:
             ) from error
 
     def _run(self, feeds: dict[str, np.ndarray]) -> np.ndarray:
-        binding = self._bind_cache()
-        for name, array in feeds.items():
-            binding.bind_cpu_input(name, array)
+        binding = self._bind(feeds)
         binding.synchronize_inputs()
         self._call(binding, self._run_options(_NOT_CAPTURED))
         logits, *presents = binding.get_outputs()
@@ -181,7 +174,7 @@ class Generator:
     def _run_fixed(self, feeds: dict[str, np.ndarray]) -> np.ndarray:
         if self._fixed is None:
             logits = sessions.empty_value([1, 1, self._vocabulary], ir.DataType.FLOAT, self.device)
-            binding = self._bind_cache(logits)
+            binding = self._bind({}, logits)
             inputs = _InputBuffer(feeds, binding, self.device)
             self._fixed = _FixedStep(inputs, logits, binding, self._run_options(_CAPTURED))
         self._fixed.inputs.upload(feeds)

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import onnx_ir as ir
 
 from ort_attention.graph.builder import Builder
@@ -13,45 +17,63 @@ from ort_attention.passes.attention.contrib import move_contrib_nodes
 from ort_attention.passes.attention.fuser import fuse_graph
 from ort_attention.passes.cache.in_place import judge_in_place
 from ort_attention.passes.cache.static import make_static
-from ort_attention.passes.report import Layer, Refusal, Report
+from ort_attention.passes.options import Options
+from ort_attention.passes.report import Change, Layer, Refusal, Report
 from ort_attention.passes.respelling import respell
 
 __all__ = ["Layer", "Report", "rewrite_model"]
 
+# A pass changes the model in place, leaves it tidy, and returns what it did and what it left.
+Pass = Callable[[ir.Model, Options], Sequence[Layer | Change]]
 
-def _simplify(model: ir.Model) -> None:
+_log = logging.getLogger(__name__)
+
+
+def simplify(model: ir.Model, options: Options) -> list[Change]:
     """A layer may be spread over local functions or pass through sequences, and so may the shapes that reach it."""
     inline_functions(model)
     for build in list(map(Builder.of(model).within, model.graphs())):
         if replacements := respell(build):
             cleanup.replace(build, replacements)
     tidy(model)  # a dead node would count as a second reader
+    return []
 
 
-def rewrite_model(model: ir.Model, *, static_cache: bool = False, exact_padding: bool = False) -> Report:
-    """Rewrite `model` in place, without reading its large weights.
-
-    What a decoder computes for padding tokens may change. If the model mixes that into real tokens, by other means
-    than attention, `exact_padding` keeps it as it was, at the price of a [queries, keys] bias.
-    """
-    _simplify(model)
-    report = Report(already_fused=len(our_nodes(model)))
-    build = Builder.of(model)
+def fuse_attention(model: ir.Model, options: Options) -> list[Layer]:
+    build, layers = Builder.of(model), []
     for graph in list(model.graphs()):
-        report.layers += fuse_graph(model, build.within(graph), exact_padding=exact_padding)
-    report.layers += move_contrib_nodes(model.graph)
-    report.changed = bool(report.fused)
-    if report.changed:
-        model.opset_imports[DOMAIN] = OPSET
-    judge_in_place(model.graph, report)
+        layers += fuse_graph(model, build.within(graph), exact_padding=options.exact_padding)
+    return layers + move_contrib_nodes(model.graph)
 
+
+PASSES: tuple[Pass, ...] = (
+    simplify,
+    fuse_attention,
+)
+
+
+def rewrite_model(model: ir.Model, **options: Any) -> Report:
+    """Rewrites `model` in place, without reading its large weights. `options` are the fields of `Options`."""
+    chosen = Options(**options)
+    report = Report(already_fused=len(our_nodes(model)))
+    for run in PASSES:
+        _log.debug("running the pass %s", run.__name__)
+        report.add(run(model, chosen))
+        if report.changed and our_nodes(model):
+            model.opset_imports[DOMAIN] = OPSET
+    _settle_cache(model, chosen, report)
+    return report
+
+
+def _settle_cache(model: ir.Model, options: Options, report: Report) -> None:
+    """Comes last, since it judges the graph as it will run."""
+    judge_in_place(model.graph, report)
     report.static_cache = any(value.name == LENGTH_INPUT for value in model.graph.inputs)
-    if static_cache and not report.static_cache:
+    if options.static_cache and not report.static_cache:
         try:
             if not report.in_place:
                 raise Refusal(report.in_place_reason or "it has no cache")
-            make_static(model, build)
+            make_static(model, Builder.of(model))
             report.static_cache = report.changed = True
         except Refusal as refusal:
             report.static_cache_reason = refusal.reason
-    return report

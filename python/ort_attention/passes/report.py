@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 
@@ -25,15 +26,34 @@ class Layer:
         return self.operator is not None
 
 
+@dataclass(frozen=True)
+class Change:
+    """Something that a pass did, or left undone, outside the attention layers."""
+
+    kind: str  # what programs go by, such as "padding"
+    summary: str  # a sentence for people, without its full stop
+    count: int = 1  # the places that were rewritten; 0 if it was left undone
+    hint: str | None = None  # what the user can do about it
+
+
 @dataclass
 class Report:
     layers: list[Layer] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
     already_fused: int = 0  # nodes of our domain that the model came with
     changed: bool = False
     in_place: bool = False  # whether each past and its present may be bound to one preallocated buffer
     in_place_reason: str | None = None  # if not, why; None also for a model without a cache
     static_cache: bool = False  # whether the model takes LENGTH_INPUT
     static_cache_reason: str | None = None  # why not, if that was asked for
+
+    def add(self, results: Sequence[Layer | Change]) -> None:
+        self.layers += [result for result in results if isinstance(result, Layer)]
+        self.changes += [result for result in results if isinstance(result, Change)]
+        self.changed = self.changed or bool(self.fused) or any(change.count for change in self.changes)
+
+    def did(self, kind: str) -> bool:
+        return any(change.kind == kind and change.count for change in self.changes)
 
     @property
     def fused(self) -> list[Layer]:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
+import sys
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import ort_attention
 from ort_attention.errors import InputError
 from ort_attention.graph.domain import native
 from ort_attention.runtime import installation, plugin
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # The HIP build needs AMD's runtime to load, so it is a file of its own.
 _FILES = {"cpu": "libort_attention.so", "cuda": "libort_attention.so", "hip": "libort_attention_hip.so"}
+_PACKAGE = sys.modules[__name__.partition(".")[0]]
 _REGISTERED = "ort_attention.python.registered"
 _NO_CUDA = "this build of ort-attention has no CUDA kernels; reinstall it with nvcc on PATH and ORT_ATTENTION_CUDA=ON"
 _NO_HIP = "this build of ort-attention has no HIP kernels; reinstall it with hipcc on PATH and ORT_ATTENTION_HIP=ON"
@@ -49,7 +50,7 @@ def get_library_path(backend: str | None = None) -> str:
 
 def _installed(backend: str) -> Path | None:
     # An editable install keeps the sources and the compiled files in different folders of one package.
-    return next((path for folder in ort_attention.__path__ if (path := Path(folder, _FILES[backend])).is_file()), None)
+    return next((path for folder in _PACKAGE.__path__ if (path := Path(folder, _FILES[backend])).is_file()), None)
 
 
 def register(session_options: onnxruntime.SessionOptions) -> onnxruntime.SessionOptions:

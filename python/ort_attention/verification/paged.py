@@ -7,16 +7,17 @@ import itertools
 import numpy as np
 import onnx_ir as ir
 
+from ort_attention.analysis.decoder import find_logits
 from ort_attention.analysis.signature import Axis, Role, Signature
 from ort_attention.errors import InputError
-from ort_attention.generation import Generator
-from ort_attention.generation.prepare import find_logits
 from ort_attention.passes.cache.paged import REQUEST_INPUTS
 from ort_attention.runtime import sessions
+from ort_attention.runtime.binding import bind
 from ort_attention.runtime.installation import onnxruntime
 from ort_attention.verification import Check, Verification
 from ort_attention.verification.compare import Limit, default_tolerance, largest_difference, precisions
 from ort_attention.verification.feeds import table_rows
+from ort_attention.verification.runners import Runner
 
 _PAGE_SIZE = 16
 
@@ -33,9 +34,9 @@ def verify_paged(contiguous: ir.Model, paged: ir.Model, result: Verification) ->
     tokens = signature.find(Role.TOKENS)
     assert tokens is not None
     texts = [random.integers(table_rows(tokens.value) or 2, size=sum(sizes)) for sizes in zip(*calls, strict=True)]
-    generator = Generator(contiguous, capacity=2 * _PAGE_SIZE, every_token=True)
-    alone = [generator.prefill(text) for text in texts]
-    del generator
+    logits, whole = find_logits(paged).name or "", Runner(contiguous, optimize=True)
+    alone = [whole.run(_prompt(signature, text))[logits][0] for text in texts]
+    del whole
 
     session = sessions.create_session(paged, sessions.quiet_options())
     table = random.permutation(2 * len(texts)).reshape(-1, 2)
@@ -54,21 +55,21 @@ def verify_paged(contiguous: ir.Model, paged: ir.Model, result: Verification) ->
         }
         requests = ([0, *itertools.accumulate(sizes)], done, table, [max(sizes), max(done + sizes)])
         feeds |= {name: np.array(values, np.int32) for name, values in zip(REQUEST_INPUTS, requests, strict=True)}
-        binding = session.io_binding()
-        for name, value in ({name: sessions.to_value(array) for name, array in feeds.items()} | caches).items():
-            binding.bind_ortvalue_input(name, value)
-        binding.bind_output(name := find_logits(paged).name or "")
-        for past in signature.pasts:
-            binding.bind_ortvalue_output(past.present, caches[past.name])
-        session.run_with_iobinding(binding)
-        found = largest_difference(
-            {name: _join(alone, spans)}, {name: sessions.to_array(binding.get_outputs()[0])[0]}, []
-        )
+        presents = {past.present or "": caches[past.name] for past in signature.pasts}
+        session.run_with_iobinding(binding := bind(session, feeds | caches, [logits, *presents], presents))
+        actual = sessions.to_array(binding.get_outputs()[0])[0]
+        found = largest_difference({logits: _join(alone, spans)}, {logits: actual}, [])
         if found:
             result.checks.append(
                 Check.of("pages", f"requests of {', '.join(map(str, sizes))} tokens", found, tolerance)
             )
         done = done + sizes
+
+
+def _prompt(signature: Signature, text: np.ndarray) -> dict[str, np.ndarray]:
+    values = {Role.TOKENS: text, Role.POSITIONS: np.arange(len(text)), Role.MASK: 1}
+    sizes = {Axis.BATCH: 1, Axis.PAST: 0, Axis.NEW: len(text), Axis.TOTAL: len(text)}
+    return {e.name: np.full(e.shape(sizes), values.get(e.role, 0), e.dtype.numpy()) for e in signature.inputs}
 
 
 def _join(arrays: list[np.ndarray], spans: list[np.ndarray]) -> np.ndarray:

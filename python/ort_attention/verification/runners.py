@@ -15,6 +15,7 @@ from ort_attention.files.save import serialize
 from ort_attention.files.tensors import replace_tensors
 from ort_attention.graph.reading import all_nodes
 from ort_attention.runtime import sessions
+from ort_attention.runtime.binding import bind
 from ort_attention.runtime.installation import onnxruntime
 from ort_attention.verification.compare import Arrays
 
@@ -76,12 +77,8 @@ class Runner:
         used_length = self.signature.find(Role.USED_LENGTH)
         buffers = self._preallocate(arrays) if in_place or (used_length and used_length.name not in arrays) else {}
         values = {name: sessions.to_value(array) for name, array in arrays.items()}
-        binding = self._engine.io_binding()
-        for name, value in values.items():
-            binding.bind_ortvalue_input(name, value)
-        pasts = {past.present: past.name for past in self.signature.pasts if past.present in buffers}
-        for name in self.signature.outputs:
-            binding.bind_ortvalue_output(name, values[pasts[name]]) if name in pasts else binding.bind_output(name)
+        shared = {past.present or "": values[past.name] for past in self.signature.pasts if past.present in buffers}
+        binding = bind(self._engine, values, self.signature.outputs, shared)
         self._engine.run_with_iobinding(binding)
         outputs = zip(self.signature.outputs, binding.get_outputs(), strict=True)
         return {n: buffers[n] if n in buffers else sessions.to_array(v) for n, v in outputs if v.is_tensor()}

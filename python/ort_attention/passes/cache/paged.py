@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from ort_attention.analysis.decoder import check_decoder, find_logits
 from ort_attention.analysis.signature import Axis, Role, Signature
 from ort_attention.errors import InputError
-from ort_attention.generation.prepare import check_decoder, find_logits
 from ort_attention.graph.builder import Builder
 from ort_attention.graph.operators import add_operator, named_inputs, our_nodes, schema
 from ort_attention.graph.reading import attribute, tidy

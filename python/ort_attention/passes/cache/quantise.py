@@ -1,22 +1,20 @@
-"""Gives a fused decoder an 8-bit cache, with scales found on sample prompts."""
+"""Gives a fused decoder an 8-bit cache, with scales that fit the values that it was seen to hold."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from ort_attention.errors import InputError
-from ort_attention.generation import Generator
 from ort_attention.graph.builder import Builder
 from ort_attention.graph.operators import named_inputs, set_input
 from ort_attention.graph.reading import attribute, tidy
 from ort_attention.passes.cache.owners import cache_owners
-from ort_attention.verification.checker import Progress
 
-Prompts = Sequence[Sequence[int]]
+Peaks = dict[str, np.ndarray]  # for each past, the largest magnitude in each channel: [1, heads, 1, channels]
 
 
 @dataclass(frozen=True)
@@ -29,24 +27,13 @@ class _Format:
 FORMATS = {"int8": _Format(ir.DataType.INT8, 127, 1.25), "fp8": _Format(ir.DataType.FLOAT8E4M3FN, 448, 2.0)}
 
 
-@dataclass(frozen=True)
-class LogitChange:
-    """What a change of model does to the logits of some prompts."""
-
-    tokens: int
-    largest: float
-    mean: float
-    same_choice: float  # the share of positions whose likeliest token stays
-    perplexity_before: float
-    perplexity_after: float
-
-
-def quantise_cache(fused: ir.Model, kind: str, prompts: Prompts, progress: Progress = lambda _: None) -> ir.Model:
+def quantise_cache(fused: ir.Model, kind: str, find_peaks: Callable[[ir.Model], Peaks]) -> ir.Model:
+    """`find_peaks` runs the model, and is called only once that is known to take such a cache."""
     model, chosen = fused.clone(), FORMATS[kind]
     owners = cache_owners(model, "a quantised cache")
     if any(attribute(node, "k_quant_type", "NONE") != "NONE" for node in owners):
         raise InputError("the model's cache is quantised already; start from the original")
-    peaks = _channel_peaks(fused, prompts, progress)
+    peaks = find_peaks(fused)
     build = Builder.of(model)
     for node in owners:
         inputs = named_inputs(node)
@@ -77,20 +64,6 @@ def _allow_float8(model: ir.Model) -> None:
             raise InputError("a float8 cache needs opset 19 or later in this model; export it so, or use int8")
 
 
-def _channel_peaks(model: ir.Model, prompts: Prompts, progress: Progress) -> dict[str, np.ndarray]:
-    """For each past, the largest magnitude in each channel: [1, heads, 1, channels]."""
-    generator = Generator(model, capacity=max(map(len, prompts)))
-    peaks: dict[str, np.ndarray] = {}
-    for index, prompt in enumerate(prompts):
-        progress(f"calibrating on prompt {index + 1} of {len(prompts)}")
-        generator.prefill(prompt)
-        for name, rows in generator.cache_arrays().items():
-            peaks[name] = np.maximum(peaks.get(name, 0), np.abs(rows.astype(np.float32)).max(axis=2, keepdims=True))
-    if not all(np.isfinite(peak).all() for peak in peaks.values()):
-        raise InputError("the model's cache holds NaN or infinity on the calibration prompts")
-    return peaks
-
-
 def _over_rotations(peak: np.ndarray, cos: ir.Value, interleaved: bool) -> np.ndarray:
     """Gives both channels of a rotary pair its radius: at later positions a slow pair turns further than was seen."""
     width = cos.shape[-1] if cos.shape else None
@@ -100,22 +73,3 @@ def _over_rotations(peak: np.ndarray, cos: ir.Value, interleaved: bool) -> np.nd
     result = peak.copy()
     result[..., first] = result[..., second] = np.hypot(peak[..., first], peak[..., second])
     return result
-
-
-def measure_change(before: ir.Model, after: ir.Model, prompts: Prompts) -> LogitChange:
-    generators = [Generator(model, capacity=max(map(len, prompts)), every_token=True) for model in (before, after)]
-    largest, gaps, same, losses = 0.0, [], [], []
-    for prompt in prompts:
-        old, new = (generator.prefill(prompt) for generator in generators)
-        gap = np.abs(old - new)
-        largest = max(largest, float(gap.max()))
-        gaps += list(gap.mean(axis=1))
-        same += list(old.argmax(axis=1) == new.argmax(axis=1))
-        losses += list(zip(_losses(old, prompt), _losses(new, prompt), strict=True))
-    perplexities = np.exp(np.mean(losses, axis=0)).tolist()
-    return LogitChange(len(same), largest, float(np.mean(gaps)), float(np.mean(same)), *perplexities)
-
-
-def _losses(logits: np.ndarray, prompt: Sequence[int]) -> np.ndarray:
-    shifted = logits[:-1] - logits[:-1].max(axis=1, keepdims=True)
-    return np.log(np.exp(shifted).sum(axis=1)) - shifted[np.arange(len(shifted)), prompt[1:]]

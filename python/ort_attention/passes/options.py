@@ -1,0 +1,14 @@
+"""What a caller may ask of the pipeline."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    attention_only: bool = False  # rewrite nothing but attention and rotary
+    skip_padding: bool | None = None  # None: only where that is proved invisible
+    static_cache: bool = False
+    # Keep what a decoder computes for padding tokens, at the price of a [queries, keys] bias.
+    exact_padding: bool = False
