@@ -126,6 +126,7 @@ def test_quantising_rounds_ties_to_even_and_saturates(kind, values, stored, targ
 
 
 @on(EACH_DEVICE)
+@pytest.mark.timeout(300, method="thread")  # a signal would wait for the native call to return
 @pytest.mark.parametrize("op", [GQA, SPARSE])
 def test_hidden_tiles_cost_nothing(op, target):
     """Visiting every tile of a million tokens would outlast any test run; the visible ones take a moment."""

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ import ort_attention
 from models.decoder import DecoderConfig, build_decoder
 
 CORPUS = Path(__file__).resolve().parents[3] / "shared" / "corpus"
+# What `.ci/release` makes.
+RELEASE = Path(os.environ.get("ORT_ATTENTION_RELEASE", "build/release"))
 # Its matrices are large enough to be streamed.
 WIDE = DecoderConfig(layers=1, hidden=128, head_size=32, intermediate=256)
 

@@ -21,6 +21,7 @@ from ort_attention.generation import Generator
 from ort_attention.generation.calibration import measure_change
 from ort_attention.generation.sampling import generate
 from ort_attention.generation.text import Text
+from tests.product.samples import RELEASE
 
 pytestmark = pytest.mark.pretrained
 
@@ -40,6 +41,14 @@ def python(*arguments):
     return result.stdout
 
 
+def example(name, *arguments):
+    """What an example prints. The last release's version of it, where that differs, must still run."""
+    today, released = ROOT / "examples" / name, RELEASE / "source/examples" / name
+    if released.exists() and released.read_text() != today.read_text():
+        python(released, *arguments)
+    return python(today, *arguments)
+
+
 @pytest.fixture(scope="module")
 def exports(tmp_path_factory):
     return Path(os.environ.get("ORT_ATTENTION_EXPORTS") or tmp_path_factory.mktemp("exports"))
@@ -52,7 +61,9 @@ def smollm2(exports, tmp_path_factory):
 
     def folders(exporter):
         if not (folder := exports / f"smollm2-{exporter}").exists():
-            python(*(word.format(folder=folder) for word in EXPORTERS[exporter].split()), folder)
+            shutil.rmtree(unfinished := folder.with_suffix(".part"), ignore_errors=True)
+            python(*(word.format(folder=unfinished) for word in EXPORTERS[exporter].split()), unfinished)
+            unfinished.rename(folder)
         if not (fused / exporter).exists():
             report = python("-m", "ort_attention", "fuse", folder, "-o", fused / exporter, "--strict")
             assert "Fused 30 of 30" in report
@@ -110,12 +121,12 @@ def test_each_paged_request_gets_the_tokens_that_it_gets_alone(command, smollm2,
     alone = [[*r.tokens, *generate(generator, r.tokens, r.length - len(r.tokens))] for r in requests]
     assert len(list(Server(tmp_path / "model.onnx", pages=5).serve(requests))) == 3
     assert [request.tokens for request in requests] == alone
-    assert "Paris" in python("examples/serve_paged.py", tmp_path)
+    assert "Paris" in example("serve_paged.py", tmp_path)
 
 
 @pytest.mark.parametrize("stack", ["optimum", "genai"])
 def test_another_library_generates_the_unfused_tokens(smollm2, stack):
-    before, after = (python(f"examples/with_{stack}.py", folder) for folder in smollm2(stack))
+    before, after = (example(f"with_{stack}.py", folder) for folder in smollm2(stack))
     assert "Paris" in before
     assert after == before
 
@@ -136,6 +147,6 @@ def test_ray_workers_embed_with_a_fused_encoder(command, tmp_path, monkeypatch):
         (tmp_path / Path(name).name).symlink_to(hf_hub_download("Xenova/all-MiniLM-L6-v2", name))
     assert command("fuse", tmp_path, "-o", tmp_path / "fused", "--json").json["fused"] == 6
     keep_ray_on_this_machine(monkeypatch, tmp_path / "home")
-    output = python("examples/with_ray.py", tmp_path / "fused")
+    output = example("with_ray.py", tmp_path / "fused")
     assert "nearest to 'A cat sits on the mat.': 'A kitten is lying on a rug.'" in output
     assert "nearest to 'Markets dropped.': 'Shares fell sharply on Monday.'" in output

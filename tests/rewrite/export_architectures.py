@@ -163,6 +163,8 @@ def main():
             print(f"exported {name}", flush=True)
         except Exception as error:  # one exporter's fault should not cost the other architectures
             shutil.rmtree(folder, ignore_errors=True)
+            if args.names:
+                raise
             print(f"could not export {name}: {type(error).__name__}: {str(error)[:200]}", flush=True)
 
 
