@@ -20,7 +20,7 @@ from ort_attention import InputError, MismatchError, get_library_path
 from ort_attention.bench import graphs
 from ort_attention.bench.chain import ORT_DOMAIN, Chain
 from ort_attention.bench.shapes import SYNTAX, Shape
-from ort_attention.bench.timing import seconds_of, take_turns
+from ort_attention.bench.timing import Timing, seconds_of, take_turns
 from ort_attention.bench.workloads import Workload
 from ort_attention.cli import terminal
 from ort_attention.errors import describe_error
@@ -98,7 +98,8 @@ def measure(shape: Shape, seconds: float) -> list[str]:
             chains["migraphx"] = _checked(workload, "migraphx")
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             terminal.say(f"{shape}: without MIGraphX: {describe_error(error)}")
-    timings = take_turns({name: chain.seconds_per_call for name, chain in chains.items()}, seconds)
+    samples = take_turns({name: chain.seconds_per_call for name, chain in chains.items()}, seconds)
+    timings = {name: Timing.of(each) for name, each in samples.items()}
     ours = timings["mfma"].milliseconds / 1e3
     times = [f"{timings[name].milliseconds * 1e3:.1f}" if name in timings else "-" for name in CONTENDERS]
     flops = "-" if shape.rotary else f"{shape.flops() / ours / 1e12:.3g}"

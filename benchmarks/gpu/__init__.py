@@ -1,1 +1,1 @@
-"""Times the operators on a CUDA GPU beside ONNX Runtime, cuDNN, FlashAttention and the limits of the card."""
+"""The rows of the CUDA kernels, and their contenders: chains of nodes, replayed as CUDA graphs."""

@@ -40,7 +40,8 @@ def build(
     elif name in _TORCH_KERNELS:
         return _torch_attention(work, _TORCH_KERNELS[name], capture)
     else:
-        outputs = [_unfused(chain, work) if name == "unfused" else _attention(chain, work, domain)]
+        attention = _attention if work.shape.causal else _noncausal
+        outputs = [_unfused(chain, work) if name == "unfused" else attention(chain, work, domain)]
         # ONNX Runtime's SparseAttention synchronises, which a graph cannot hold.
         capture &= not (name == "ort" and work.shape.sparse)
     chain.start(environment, capture)
@@ -90,14 +91,17 @@ def _rotary(chain: Chain, work: RotaryWorkload, domain: str) -> list[Tensor]:
 
 def _torch_attention(work: AttentionWorkload, kernel: SDPBackend, capture: bool) -> Contender:
     """It reads a cache that already holds the new tokens, and so does less than the nodes do."""
+    shape, keys, values = work.shape, work.keys, work.values
+    if not shape.causal:  # there is no cache, so it reads what the nodes read
+        keys, values = work.new_keys.transpose(2, 3), work.new_values.transpose(2, 3)
 
     def launch() -> list[Tensor]:
         with sdpa_kernel(kernel):
             return [
                 torch.nn.functional.scaled_dot_product_attention(
-                    q.transpose(1, 2), k, v, is_causal=work.shape.new > 1, enable_gqa=True
+                    q.transpose(1, 2), k, v, is_causal=shape.causal and shape.new > 1, enable_gqa=True
                 )
-                for q, k, v in zip(work.query, work.keys, work.values, strict=True)
+                for q, k, v in zip(work.query, keys, values, strict=True)
             ]
 
     calls = TorchCalls(launch, capture)
@@ -132,7 +136,7 @@ def _attributes(work: AttentionWorkload) -> dict[str, Any]:
         "sparse_block_size": SPARSE_BLOCK if shape.sparse else 0,
     }
     attributes: dict[str, Any] = {name: value for name, value in options.items() if value}
-    if shape.bias:
+    if shape.bias or not shape.causal:
         attributes["causal"] = 0
     if shape.cache:
         attributes |= {"k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR"}
@@ -166,6 +170,19 @@ def _shared_inputs(work: AttentionWorkload) -> dict[str, Operand]:
     if shape.sparse:
         inputs |= {name: _int32(part) for name, part in layouts.to_csr(shape.block_mask())._asdict().items()}
     return inputs
+
+
+def _noncausal(chain: Chain, work: AttentionWorkload, domain: str) -> Tensor:
+    output, shared = torch.empty_like(work.query), _shared_inputs(work)
+    tokens = [x.flatten(-2) for x in (work.query, work.new_keys, work.new_values, output)]
+    rest = [None, None, shared["seqlens_k"], shared["total_sequence_length"]]
+    for node in range(work.nodes):
+        *inputs, result = (x[node] for x in tokens)
+        if domain == ORT_DOMAIN:
+            chain.add("MultiHeadAttention", inputs, [result], domain, num_heads=work.shape.heads)
+        else:
+            chain.add("GroupQueryAttention", [*inputs, *rest], [result], domain, **_attributes(work))
+    return output[-1]
 
 
 def _attention(chain: Chain, work: AttentionWorkload, domain: str) -> Tensor:

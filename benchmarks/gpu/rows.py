@@ -1,79 +1,49 @@
-"""What is measured, against whom, and the target of each row."""
+"""What is measured on a GPU, against whom, and the target of each row."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from benchmarks.rows import Goal, Mean, Row
 from ort_attention.bench.shapes import Shape
 
-# Besides ours: ONNX Runtime's operator, torch's two kernels, the graph of standard operators, a copy of as many bytes,
-# ours on the row's `plain` twin, and ours forced onto its sm_80 path.
-PEERS = ("ort", "cudnn", "flash", "unfused", "copy", "plain", "sm80")
+
+def prefill(tokens: int, **options: Any) -> Shape:
+    return Shape(tokens, tokens, **options)
 
 
-@dataclass(frozen=True)
-class Goal:
-    """`subject` must be at least `speedup` times as fast as `peer`. With no speedup, the peer is only shown."""
-
-    peer: str
-    speedup: float | None = None
-    subject: str = "ours"
+def decode(total: int, **options: Any) -> Shape:
+    return Shape(1, total, **options)
 
 
-@dataclass(frozen=True)
-class Call(Shape):
-    """A shape with the options that only this benchmark runs."""
-
-    rotary_inside: bool = False
-    norm: bool = False
-    sinks: bool = False
-    softcap: float = 0.0
-    bias: bool = False  # per head, with the causal mask inside it
-    query_and_key: bool = False  # a rotation of both in one node, from raw angles
-
-    def traffic(self, dtype: str) -> int:
-        """Bytes of the inputs and the output; of a cache, only the visible part."""
-        tokens = replace(self, dtype=dtype, rotary=True, cache="").bytes_read()
-        if self.rotary:
-            return 2 * tokens * (1 + self.query_and_key)
-        return 2 * tokens + replace(self, dtype=dtype).bytes_read()
-
-
-@dataclass(frozen=True)
-class Row:
-    group: str
-    label: str
-    shape: Call
-    goals: tuple[Goal, ...]
-    plain: Call | None = None
-    plain_scale: float = 1.0  # brings the plain twin's time to the same number of visible scores
-    read_share: float | None = None  # of the best read bandwidth seen in the run
-    dtype: str | None = None  # in place of the run's
-
-    @property
-    def name(self) -> str:
-        return f"{self.label} {self.shape.sizes()}"
-
-
-def prefill(tokens: int, **options: Any) -> Call:
-    return Call(tokens, tokens, **options)
-
-
-def decode(total: int, **options: Any) -> Call:
-    return Call(1, total, **options)
-
-
-def _phase(shape: Call) -> str:
+def _phase(shape: Shape) -> str:
     return "decode" if shape.new == 1 else "prefill"
 
 
 _BEAT_ORT = Goal("ort", 1.0)
-_TORCH = Goal("cudnn"), Goal("flash")
+_TORCH = Goal("cudnn", 1.0), Goal("flash")
 _PREFILL, _DECODE = prefill(4096), decode(8192, batch=8)
 
-# The geometric mean of each of these groups must reach this speedup over cuDNN.
-MEAN_OVER_CUDNN = {"prefill": 1.0, "decode": 1.0}
+MEANS = [Mean("noncausal", "cudnn", 1.1), Mean("prefill", "cudnn", 1.12), Mean("decode", "cudnn", 1.12)]
+
+
+def _noncausal_rows() -> list[Row]:
+    calls = {
+        "BERT": ["b64 s128 h12 d64", "b32 s512 h12 d64"],
+        "MiniLM": ["b64 s256 h12 d32"],
+        "ViT": ["b64 s197 h12 d64"],
+        "Whisper": ["b4 s1500 h20 d64"],
+        "UNet": ["b2 s4096 h8 d40", "b2 s4096 t77 h8 d40"],
+        "Flux": ["s4608 h24 d128"],
+        "video": ["s32768 h12 d128"],
+    }
+    rows = [
+        Row("noncausal", label, Shape.parse(f"noncausal {text}"), (_BEAT_ORT, Goal("cudnn", 1.0)))
+        for label, texts in calls.items()
+        for text in texts
+    ]
+    return [*rows, Row("noncausal", "VAE", Shape.parse("noncausal s16384 h1 d512"), (Goal("ort", 1.2),))]
 
 
 def _core_rows() -> list[Row]:
@@ -136,7 +106,7 @@ def _shape_rows() -> list[Row]:
         shapes += [replace(base, head_size=size) for size in (80, 96)]
         shapes.append(replace(base, heads=16, head_size=256))
         shapes += [replace(base, heads=heads, kv_heads=kv) for heads, kv in ((32, 32), (24, 8), (28, 4), (32, 2))]
-    shapes += [prefill(333, batch=3), prefill(3001), Call(500, 5003), decode(5003, batch=3)]
+    shapes += [prefill(333, batch=3), prefill(3001), Shape(500, 5003), decode(5003, batch=3)]
     return [Row("shapes", _phase(shape), shape, (_BEAT_ORT,)) for shape in shapes]
 
 
@@ -153,7 +123,7 @@ def _cache_rows() -> list[Row]:
     rows, long, wide = [], decode(32768, batch=8), decode(4096, batch=32)
     for kind, speedup in (("int8", 1.6), ("fp8", 1.6), ("int4", None)):
         rows.append(Row("quantised", kind, replace(long, cache=kind), (Goal("plain", speedup), _BEAT_ORT), long))
-    for plain in (Call(2048, 4096), Call(64, 32768)):
+    for plain in (Shape(2048, 4096), Shape(64, 32768)):
         rows.append(Row("quantised", "int8", replace(plain, cache="int8"), (Goal("plain"), Goal("ort")), plain))
     goals = Goal("plain", 1 / 1.1), _BEAT_ORT
     short = decode(32768), decode(4096, batch=8)
@@ -164,6 +134,7 @@ def _cache_rows() -> list[Row]:
 
 
 ROWS = [
+    *_noncausal_rows(),
     *_core_rows(),
     *_sparse_rows(),
     *_rotary_rows(),
@@ -172,4 +143,3 @@ ROWS = [
     *_unfused_rows(),
     *_cache_rows(),
 ]
-GROUPS = tuple(dict.fromkeys(row.group for row in ROWS))

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from benchmarks.gpu.rows import Call
+from ort_attention.bench.shapes import Shape
 from ort_attention.bench.workloads import CACHE_SCALES
 
 DEVICE = "cuda"
@@ -43,7 +43,7 @@ class Workload:
 
 
 class RotaryWorkload(Workload):
-    def __init__(self, shape: Call, dtype: torch.dtype, nodes: int) -> None:
+    def __init__(self, shape: Shape, dtype: torch.dtype, nodes: int) -> None:
         super().__init__(dtype, nodes, shape.new)
         self.shape = shape
         operand = nodes, shape.batch, shape.new, shape.heads * shape.head_size
@@ -57,9 +57,9 @@ class RotaryWorkload(Workload):
 
 
 class AttentionWorkload(Workload):
-    def __init__(self, shape: Call, dtype: torch.dtype, nodes: int) -> None:
+    def __init__(self, shape: Shape, dtype: torch.dtype, nodes: int) -> None:
         super().__init__(dtype, nodes, shape.new)
-        self.shape, self.past = shape, shape.total - shape.new
+        self.shape, self.past = shape, shape.total - shape.new_keys
         self.query = self.normal(nodes, shape.batch, shape.new, shape.heads, shape.head_size)
         # Every token, the new ones included, as attention reads it.
         self.keys = self.normal(nodes, shape.batch, shape.kv_heads, shape.total, shape.head_size)

@@ -4,15 +4,14 @@ import pytest
 from ort_attention import _native
 from ort_attention.bench import graphs, machine, operators
 from ort_attention.bench.shapes import Shape
-from ort_attention.bench.table import GROUPS, PEERS, Row
-from ort_attention.bench.timing import Timing
+from ort_attention.bench.table import GROUPS
 from ort_attention.bench.workloads import Workload
 from ort_attention.errors import InputError, MismatchError
 
 
 def test_every_row_reads_back_from_its_name():
-    for row in (row for rows in GROUPS.values() for row in rows):
-        assert Shape.parse(str(row.shape)) == row.shape
+    for shape in (shape for shapes in GROUPS.values() for shape in shapes):
+        assert Shape.parse(str(shape)) == shape
 
 
 @pytest.mark.parametrize(
@@ -26,6 +25,7 @@ def test_every_row_reads_back_from_its_name():
         ("t8 page24", "power of two"),
         ("rotary s8 d7", "must be even"),
         ("sparse s8 w4", "take no window"),
+        ("noncausal s8 int8", "takes no other kind"),
         ("s999999999", "must fit in 8 GiB"),
     ],
 )
@@ -34,7 +34,7 @@ def test_a_bad_shape_is_explained(text, complaint):
         Shape.parse(text)
 
 
-@pytest.mark.parametrize("text", ["b2 s70 t90 h4/2 d8", "s300 h4/2 d8 w17", "sparse s1500 h8/2 d8"])
+@pytest.mark.parametrize("text", ["b2 s70 t90 h4/2 d8", "s300 h4/2 d8 w17", "sparse s1500 h8/2 d8", "noncausal s9 t7"])
 def test_flops_count_the_visible_scores(text):
     shape = Shape.parse(text)
     visible = shape.visible(np.arange(shape.new))
@@ -48,6 +48,7 @@ def test_flops_count_the_visible_scores(text):
         ("s40 h4/2 d16", {"ort", "unfused"}),
         ("b2 t70 h4/2 d16 w9", {"ort", "unfused", "plain"}),
         ("sparse s1200 h2/1 d16", {"ort", "unfused"}),
+        ("noncausal b2 s40 t9 h4 d16", {"ort", "unfused"}),
         ("rotary s5 t9 h3 d16", {"ort", "unfused"}),
         ("s40 h4/2 d16 bfloat16", {"plain"}),
         ("t70 h4/2 d16 fp8 float16", {"plain"}),
@@ -56,7 +57,7 @@ def test_flops_count_the_visible_scores(text):
 )
 def test_each_contender_passes_the_check_and_is_timed(text, peers, monkeypatch):
     monkeypatch.setattr(operators, "_MAX_COPIES", 2)
-    result = operators.measure(Row(Shape.parse(text)), 1, PEERS, seconds=0)
+    result = operators.measure(Shape.parse(text), 1, operators.PEERS, seconds=0)
     assert set(result.ratios) >= peers
     assert all(ratio > 0 for ratio in result.ratios.values())
     assert not set(result.absent) & set(result.ratios)
@@ -70,27 +71,20 @@ def test_a_wrong_answer_is_never_timed(monkeypatch):
 
     monkeypatch.setattr(Workload, "past", forget_a_key)
     with pytest.raises(MismatchError, match="ort-attention gives a wrong answer"):
-        operators.measure(Row(Shape.parse("t70 h4/2 d16")), 1, (), seconds=0)
+        operators.measure(Shape.parse("t70 h4/2 d16"), 1, {}, seconds=0)
 
 
 def test_a_wrong_peer_is_left_out(monkeypatch):
     monkeypatch.setattr(graphs, "_unfused_rotary", lambda chain, _: lambda query: chain.add("Neg", query))
-    result = operators.measure(Row(Shape.parse("rotary s4 h2 d16")), 1, ["unfused"], seconds=0)
+    result = operators.measure(Shape.parse("rotary s4 h2 d16"), 1, {"unfused": operators.PEERS["unfused"]}, seconds=0)
     assert "wrong answer" in result.absent["unfused"]
     assert result.ratios == {}
 
 
-def test_a_missed_target_is_shown_as_missed(command, monkeypatch):
-    times = {"ours": 2.0, "ort": 3.0, "limit": 1.0}
-
-    def measure(row, threads, *_):
-        return operators.Result(row, threads, {name: Timing(ms, 0.1, 5) for name, ms in times.items()}, {})
-
-    monkeypatch.setattr("ort_attention.cli.bench.measure", measure)
-    out = command("bench", "--groups", "prefill").out
-    assert "3.00 (1.50x)" in out
-    assert "1.25x ORT met, 70% MISSED" in out
-    assert "1.50x ORT in geometric mean: 1.4x met" in out
+def test_the_table_has_speed_ups_and_no_target(command):
+    out = command("bench", "--shape", "s16 h4/2 d16", "--threads", 1, "--seconds", 0).out
+    assert out.splitlines()[2].split() == ["1", "thread", "ours", "ORT", "unfused", "limit"]
+    assert out.count("x)") == 2
 
 
 def test_json_and_plot(command, tmp_path):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ort_attention import layouts
-from ort_attention.bench.chain import Chain
+from ort_attention.bench.chain import ORT_DOMAIN, Chain
 from ort_attention.bench.shapes import CACHE_BITS, SPARSE_BLOCK
 from ort_attention.bench.workloads import CACHE_SCALES, Array, Workload
 
@@ -18,7 +18,7 @@ AddCall = Callable[[str], str]
 
 def fused(workload: Workload, copies: int, domain: str) -> Chain:
     chain, shape = Chain(), workload.shape
-    build = _rotary if shape.rotary else _paged if shape.page else _contiguous
+    build = _rotary if shape.rotary else _paged if shape.page else _contiguous if shape.causal else _noncausal
     return _repeat(chain, workload, copies, build(chain, workload, domain))
 
 
@@ -37,7 +37,7 @@ def _repeat(chain: Chain, workload: Workload, copies: int, add_call: AddCall) ->
 
 def _token_rows(workload: Workload, tokens: Array) -> Array:
     shape = workload.shape
-    return tokens.reshape((shape.batch * shape.new, -1) if shape.page else (shape.batch, shape.new, -1))
+    return tokens.reshape((shape.batch * shape.new, -1) if shape.page else (*tokens.shape[:2], -1))
 
 
 def _new_keys_and_values(chain: Chain, workload: Workload) -> list[str]:
@@ -64,6 +64,15 @@ def _rotary(chain: Chain, workload: Workload, domain: str) -> AddCall:
     shape = workload.shape
     others = chain.constant([shape.total - shape.new]), chain.input(workload.cos), chain.input(workload.sin)
     return lambda query: chain.add("RotaryEmbedding", query, *others, domain=domain)
+
+
+def _noncausal(chain: Chain, workload: Workload, domain: str) -> AddCall:
+    shape, new = workload.shape, _new_keys_and_values(chain, workload)
+    if domain == ORT_DOMAIN:
+        return lambda query: chain.add("MultiHeadAttention", query, *new, domain=domain, num_heads=shape.heads)
+    others = [*new, "", "", *(chain.constant(x, np.int32) for x in ([shape.total - 1] * shape.batch, shape.total))]
+    attributes = _attributes(workload) | {"causal": 0}
+    return lambda query: chain.add("GroupQueryAttention", query, *others, domain=domain, **attributes)
 
 
 def _contiguous(chain: Chain, workload: Workload, domain: str) -> AddCall:
@@ -133,15 +142,18 @@ def _unfused_rotary(chain: Chain, workload: Workload) -> AddCall:
 def _unfused_attention(chain: Chain, workload: Workload) -> AddCall:
     """The mask is an input, so building it, which a model does once for all its layers, is not timed."""
     shape, new = workload.shape, _new_keys_and_values(chain, workload)
-    mask = chain.input(np.where(shape.visible(np.arange(shape.new)), np.float32(0), np.float32(-np.inf)))
+    hidden = np.where(shape.visible(np.arange(shape.new)), np.float32(0), np.float32(-np.inf))
+    mask = chain.input(hidden) if shape.causal else None
 
     def split_heads(tokens: str) -> str:
         heads = chain.add("Reshape", tokens, chain.constant([0, 0, -1, shape.head_size]))
         return chain.add("Transpose", heads, perm=[0, 2, 1, 3])
 
     def append_and_repeat(cache: Array, tokens: str) -> str:
-        present = chain.add("Concat", chain.input(cache[:, :, : -shape.new]), split_heads(tokens), axis=2)
-        chain.keep(present, like=cache)
+        present = split_heads(tokens)
+        if shape.causal:
+            present = chain.add("Concat", chain.input(cache[:, :, : -shape.new]), present, axis=2)
+            chain.keep(present, like=cache)
         grouped = chain.add("Unsqueeze", present, chain.constant([2]))
         repeated = chain.add("Expand", grouped, chain.constant([1, 1, shape.heads // shape.kv_heads, 1, 1]))
         return chain.add("Reshape", repeated, chain.constant([0, shape.heads, -1, shape.head_size]))
@@ -149,7 +161,8 @@ def _unfused_attention(chain: Chain, workload: Workload) -> AddCall:
     def add_call(query: str) -> str:
         keys, values = map(append_and_repeat, (workload.keys, workload.values), new)
         dots = chain.add("MatMul", split_heads(query), chain.add("Transpose", keys, perm=[0, 1, 3, 2]))
-        scores = chain.add("Add", chain.add("Mul", dots, chain.constant(shape.head_size**-0.5, np.float32)), mask)
+        scores = chain.add("Mul", dots, chain.constant(shape.head_size**-0.5, np.float32))
+        scores = chain.add("Add", scores, mask) if mask else scores
         heads = chain.add("MatMul", chain.add("Softmax", scores, axis=-1), values)
         return chain.add("Reshape", chain.add("Transpose", heads, perm=[0, 2, 1, 3]), chain.constant([0, 0, -1]))
 

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from ort_attention.analysis.decoder import check_decoder
 from ort_attention.analysis.signature import Axis, Role, Signature
 from ort_attention.api import fuse
-from ort_attention.bench.timing import Timing, seconds_of
+from ort_attention.bench.timing import Timing, seconds_of, take_turns
 from ort_attention.errors import InputError, MismatchError, describe_error
 from ort_attention.files import as_model
 from ort_attention.generation import Generator
@@ -23,8 +23,8 @@ from ort_attention.verification.compare import Arrays, Limit, default_tolerance,
 from ort_attention.verification.feeds import FeedMaker, Step, table_rows
 
 _DECODE_STEPS = 16
-_MIN_ROUNDS, _MAX_ROUNDS = 3, 25
-_PATIENCE = 40  # a length whose rounds took this many times `seconds` may stop short of the fewest rounds
+_ROUNDS = 3
+_PATIENCE = 80  # a length that has taken this many times `seconds` gets no further round
 _SPIN_DOWN_SECONDS = 0.05  # the other session's threads keep spinning for a moment after its run
 
 Samples = dict[str, list[float]]  # seconds, by phase
@@ -86,16 +86,12 @@ class ModelBench:
 
 
 def _alternate(trials: Sequence[Trial], tokens: int, seconds: float) -> list[Samples]:
-    collected: list[Samples] = [{} for _ in trials]
-    start = time.perf_counter()
-    for rounds in range(1, _MAX_ROUNDS + 1):
-        for trial, samples in zip(trials, collected, strict=True):
-            time.sleep(_SPIN_DOWN_SECONDS)
-            for phase, values in trial(tokens)[1].items():
-                samples.setdefault(phase, []).extend(values)
-        if time.perf_counter() - start > seconds * len(trials) * (1 if rounds >= _MIN_ROUNDS else _PATIENCE):
-            break
-    return collected
+    def sample(trial: Trial) -> Samples:
+        return trial(tokens)[1]
+
+    contenders = {str(index): partial(sample, trial) for index, trial in enumerate(trials)}
+    turns = take_turns(contenders, seconds, rounds=_ROUNDS, pause=_SPIN_DOWN_SECONDS, patience=_PATIENCE * seconds)
+    return [{phase: [x for each in runs for x in each[phase]] for phase in runs[0]} for runs in turns.values()]
 
 
 def _generates(signature: Signature) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,7 +10,6 @@ from typing import Any
 from ort_attention.bench import graphs, machine
 from ort_attention.bench.chain import ORT_DOMAIN, Chain
 from ort_attention.bench.shapes import Shape
-from ort_attention.bench.table import Row
 from ort_attention.bench.timing import Timing, seconds_of, take_turns
 from ort_attention.bench.workloads import Workload
 from ort_attention.errors import describe_error
@@ -21,10 +20,14 @@ _MAX_UNFUSED_SCORES = 1 << 28  # a few float32 tensors of this size are alive at
 _FEW_BYTES = 1 << 20  # a call that reads less is bound by its overhead, and has no limit worth stating
 _MEMORY_BOUND_INTENSITY = 16  # FLOPs to a byte
 
+Sampler = Callable[[], float]  # the seconds of one call
+# Takes a workload and a number of threads, and checks its own answer before it returns.
+Contender = Callable[[Workload, int], Sampler]
+
 
 @dataclass(frozen=True)
 class Result:
-    row: Row
+    shape: Shape
     threads: int
     timings: dict[str, Timing]  # of one call: "ours", each peer that ran, and the same work at the "limit"
     absent: dict[str, str]  # why a peer did not run
@@ -36,13 +39,8 @@ class Result:
         return {name: timing.milliseconds / ours for name, timing in self.timings.items() if name != "ours"}
 
     @property
-    def met(self) -> dict[str, bool]:
-        """For each target that could be judged."""
-        return {name: self.ratios[name] >= least for name, least in self.row.targets.items() if name in self.ratios}
-
-    @property
     def limit(self) -> dict[str, Any] | None:
-        if not (found := _limit_of(self.row.shape)):
+        if not (found := _limit_of(self.shape)):
             return None
         bound, work = found
         rate = work / self.timings["limit"].milliseconds / 1e6
@@ -51,7 +49,7 @@ class Result:
 
 def _limit_of(shape: Shape) -> tuple[str, float] | None:
     """Which of the machine's limits applies, and the call's work in its unit."""
-    if shape.bytes_read() < _FEW_BYTES:
+    if shape.causal and shape.bytes_read() < _FEW_BYTES:
         return None
     if shape.rotary:
         return "copy", shape.bytes_read()
@@ -76,18 +74,24 @@ def _copies(shape: Shape) -> int:
     return min(max(round(wanted), 1), _MAX_COPIES)
 
 
-def _checked(chain: Chain, workload: Workload, threads: int, who: str) -> Chain:
+def _checked(chain: Chain, workload: Workload, threads: int, who: str) -> Sampler:
     chain.start(threads)
     chain.run()
     for output in (chain.outputs[0], chain.outputs[-1]):
         workload.check(output, who)
-    return chain
+    return lambda: seconds_of(chain.run) / len(chain.outputs)
 
 
-def _peer(name: str, workload: Workload, threads: int) -> Chain:
+def ours(workload: Workload, threads: int) -> Sampler:
+    return _checked(graphs.fused(workload, _copies(workload.shape), DOMAIN), workload, threads, "ort-attention")
+
+
+def _ort(workload: Workload, threads: int) -> Sampler:
+    return _checked(graphs.fused(workload, _copies(workload.shape), ORT_DOMAIN), workload, threads, "it")
+
+
+def _unfused(workload: Workload, threads: int) -> Sampler:
     shape = workload.shape
-    if name == "ort":
-        return _checked(graphs.fused(workload, _copies(shape), ORT_DOMAIN), workload, threads, "it")
     if shape.dtype != "float32" or shape.cache or shape.page:
         raise ValueError("exporters write it only for a contiguous float32 cache")
     if not shape.rotary and shape.batch * shape.heads * shape.new * shape.total > _MAX_UNFUSED_SCORES:
@@ -95,29 +99,25 @@ def _peer(name: str, workload: Workload, threads: int) -> Chain:
     return _checked(graphs.unfused(workload, _copies(shape)), workload, threads, "it")
 
 
-def _ours(workload: Workload, threads: int) -> Chain:
-    return _checked(graphs.fused(workload, _copies(workload.shape), DOMAIN), workload, threads, "ort-attention")
+def _plain(workload: Workload, threads: int) -> Sampler:
+    return ours(Workload(workload.shape.plain), threads)
 
 
-def _seconds_per_call(chain: Chain) -> float:
-    return seconds_of(chain.run) / len(chain.outputs)
+PEERS: dict[str, Contender] = {"ort": _ort, "unfused": _unfused, "plain": _plain}
 
 
-def measure(row: Row, threads: int, peers: Collection[str], seconds: float) -> Result:
+def measure(shape: Shape, threads: int, peers: Mapping[str, Contender], seconds: float, pause: float = 0) -> Result:
     """Raises MismatchError if our answer is wrong. A peer that refuses the call, or is wrong, is left out."""
-    workload, absent = Workload(row.shape), {}
-    chains = {"ours": _ours(workload, threads)}
-    if row.plain and "plain" in peers:
-        chains["plain"] = _ours(Workload(row.plain), threads)
-    for name in ("ort", "unfused"):
-        if name in peers:
+    workload, absent = Workload(shape), {}
+    samplers = {"ours": ours(workload, threads)}
+    for name, peer in peers.items():
+        if peer is not _plain or shape.plain != shape:
             try:
-                chains[name] = _peer(name, workload, threads)
+                samplers[name] = peer(workload, threads)
             except Exception as error:  # ONNX Runtime's errors share no narrower base
                 absent[name] = describe_error(error)
-
-    contenders = {name: partial(_seconds_per_call, chain) for name, chain in chains.items()}
     # The limits take their turns too: on a shared host they change from one second to the next.
-    if limit := _limit_of(row.shape):
-        contenders = {"limit": partial(machine.seconds_at_limit, *limit, threads), **contenders}
-    return Result(row, threads, take_turns(contenders, seconds), absent)
+    if limit := _limit_of(shape):
+        samplers = {"limit": partial(machine.seconds_at_limit, *limit, threads), **samplers}
+    samples = take_turns(samplers, seconds, pause=pause)
+    return Result(shape, threads, {name: Timing.of(each) for name, each in samples.items()}, absent)

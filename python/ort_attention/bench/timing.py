@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
-_ROUNDS = 5
+Sample = TypeVar("Sample")
 
 
 @dataclass(frozen=True)
@@ -29,13 +31,28 @@ def seconds_of(run: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def take_turns(contenders: Mapping[str, Callable[[], float]], seconds: float) -> dict[str, Timing]:
-    """Each contender returns one sample, and gets about `seconds` in all: at least one run in each round."""
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(_ROUNDS):
+def take_turns(
+    contenders: Mapping[str, Callable[[], Sample]],
+    seconds: float,
+    *,
+    rounds: int = 5,
+    pause: float = 0,
+    patience: float = math.inf,
+) -> dict[str, list[Sample]]:
+    """Each contender returns one sample a call, and gets about `seconds` in all: at least one call in each round.
+
+    `pause` seconds pass before each turn. No round begins once `patience` seconds have passed.
+    """
+    samples: dict[str, list[Sample]] = {name: [] for name in contenders}
+    end = time.perf_counter() + patience
+    for _ in range(rounds):
         for name, sample in contenders.items():
-            deadline = time.perf_counter() + seconds / _ROUNDS
+            if pause:
+                time.sleep(pause)
+            deadline = time.perf_counter() + seconds / rounds
             samples[name].append(sample())
             while time.perf_counter() < deadline:
                 samples[name].append(sample())
-    return {name: Timing.of(values) for name, values in samples.items()}
+        if time.perf_counter() > end:
+            break
+    return samples

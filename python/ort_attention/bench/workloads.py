@@ -55,7 +55,7 @@ class Workload:
 
     def new_tokens(self, cache: Array) -> Array:
         """The new rows of `keys` or `values`, as a node takes them."""
-        rows = cache[:, :, -self.shape.new :].transpose(0, 2, 1, 3)
+        rows = cache[:, :, -self.shape.new_keys :].transpose(0, 2, 1, 3)
         return (self._real(rows) if self.shape.cache else rows).astype(self.dtype).reshape(*rows.shape[:2], -1)
 
     def past(self, cache: Array) -> Array:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from ort_attention.bench import machine
+from ort_attention.bench import charts, machine
 from ort_attention.bench.model import Comparison, ModelBench
-from ort_attention.bench.operators import Result, measure
+from ort_attention.bench.operators import PEERS, Result, measure
 from ort_attention.bench.shapes import SYNTAX, Shape
-from ort_attention.bench.table import GROUPS, PEERS, Row
-from ort_attention.cli import bench_plot, bench_report, options, terminal
+from ort_attention.bench.table import GROUPS
+from ort_attention.cli import bench_report, options, terminal
 from ort_attention.errors import InputError
 
 _DEFAULT_LENGTHS = (128, 512, 2048)
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     if args.lengths and not args.model:
         raise InputError("--lengths needs a model; for the operators alone, use --shape")
     if args.plot:
-        bench_plot.check_path(args.plot)
+        charts.check_path(args.plot)
     threads = list(dict.fromkeys(args.threads or [machine.cores()]))
     (_run_model if args.model else _run_operators)(args, threads, machine.describe())
     return 0
@@ -58,21 +58,22 @@ def run(args: argparse.Namespace) -> int:
 
 def _run_operators(args: argparse.Namespace, thread_counts: list[int], host: dict[str, str]) -> None:
     groups = args.groups or (() if args.shape else _DEFAULT_GROUPS)
-    rows = [row for name, group in GROUPS.items() if name in groups or "all" in groups for row in group]
-    rows += [Row(Shape.parse(text)) for text in args.shape or ()]
+    shapes = [shape for name, group in GROUPS.items() if name in groups or "all" in groups for shape in group]
+    shapes += map(Shape.parse, args.shape or ())
+    peers = {name: peer for name, peer in PEERS.items() if args.peers is None or name in args.peers}
     results: list[Result] = []
     with terminal.progress() as progress:
         for threads in thread_counts:
-            for row in rows:
-                progress(f"{len(results) + 1} of {len(rows) * len(thread_counts)}: {row.shape}")
-                results.append(measure(row, threads, PEERS if args.peers is None else args.peers, args.seconds))
+            for shape in shapes:
+                progress(f"{len(results) + 1} of {len(shapes) * len(thread_counts)}: {shape}")
+                results.append(measure(shape, threads, peers, args.seconds))
     if args.json:
         terminal.print_json({"machine": host, "results": bench_report.operators_json(results)})
     else:
         bench_report.print_machine(host)
         bench_report.print_operators(results)
     if args.plot:
-        bench_plot.draw_operators(results, f"ort-attention on {host['cpu']}", args.plot)
+        charts.draw_speedups(bench_report.speedups(results), f"ort-attention on {host['cpu']}", args.plot)
 
 
 def _run_model(args: argparse.Namespace, thread_counts: list[int], host: dict[str, str]) -> None:
@@ -97,4 +98,4 @@ def _run_model(args: argparse.Namespace, thread_counts: list[int], host: dict[st
         terminal.say(f"{args.model}: {sum(fused)} of {len(fused)} attention layers fused")
         bench_report.print_model(comparisons)
     if args.plot:
-        bench_plot.draw_model(comparisons, f"{args.model.name} on {host['cpu']}", args.plot)
+        charts.draw_model(comparisons, terminal.clean(f"{args.model.name} on {host['cpu']}"), args.plot)

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import statistics
 from collections.abc import Sequence
 from typing import Any
 
 from ort_attention.bench.model import Comparison
 from ort_attention.bench.operators import Result
-from ort_attention.bench.table import GROUPS, PEERS, PREFILL_MEAN_TARGET
 from ort_attention.bench.timing import Timing
 from ort_attention.cli import terminal
 
@@ -37,22 +35,9 @@ def _limit_cell(result: Result) -> str:
     return f"{result.ratios['limit']:.0%} of {limit['rate']:.0f} {limit['unit']}" if limit else ""
 
 
-def _target_cell(result: Result) -> str:
-    def describe(name: str) -> str:
-        least = result.row.targets[name]
-        return f"{least:.0%}" if name == "limit" else f"{least:.3g}x {PEER_TITLES[name]}"
-
-    return ", ".join(f"{describe(name)} {'met' if met else 'MISSED'}" for name, met in result.met.items())
-
-
 def _cells(result: Result, peers: Sequence[str]) -> list[str]:
     times = [_with_spread(result.timings["ours"]), *(_peer_cell(result, name) for name in peers)]
-    return [str(result.row.shape), *times, _limit_cell(result), _target_cell(result)]
-
-
-def _prefill_mean(results: Sequence[Result]) -> float | None:
-    speedups = [r.ratios["ort"] for r in results if r.row in GROUPS["prefill"] and "ort" in r.ratios]
-    return statistics.geometric_mean(speedups) if len(speedups) == len(GROUPS["prefill"]) else None
+    return [str(result.shape), *times, _limit_cell(result)]
 
 
 def print_machine(machine: dict[str, str]) -> None:
@@ -61,22 +46,19 @@ def print_machine(machine: dict[str, str]) -> None:
 
 def print_operators(results: Sequence[Result]) -> None:
     counts = list(dict.fromkeys(result.threads for result in results))
-    first = {result.row.shape: result.timings["ours"] for result in results if result.threads == counts[0]}
-    peers = [name for name in PEERS if any(name in r.timings or name in r.absent for r in results)]
+    first = {result.shape: result.timings["ours"] for result in results if result.threads == counts[0]}
+    peers = [name for name in PEER_TITLES if any(name in r.timings or name in r.absent for r in results)]
     titles = [PEER_TITLES[name] for name in peers]
     for threads in counts:
         shown = [result for result in results if result.threads == threads]
-        columns = [f"{threads} thread{'s' * (threads > 1)}", "ours", *titles, "limit", "target"]
+        columns = [f"{threads} thread{'s' * (threads > 1)}", "ours", *titles, "limit"]
         rows = [_cells(result, peers) for result in shown]
         if threads != counts[0]:
             columns.append(f"against {counts[0]}")
             for cells, result in zip(rows, shown, strict=True):
-                cells.append(f"{first[result.row.shape].milliseconds / result.timings['ours'].milliseconds:.1f}x")
+                cells.append(f"{first[result.shape].milliseconds / result.timings['ours'].milliseconds:.1f}x")
         terminal.say("")
         terminal.print_table(columns, rows)
-        if mean := _prefill_mean(shown):
-            verdict = "met" if mean >= PREFILL_MEAN_TARGET else "MISSED"
-            terminal.say(f"Prefill is {mean:.2f}x ORT in geometric mean: {PREFILL_MEAN_TARGET}x {verdict}.")
     terminal.say("")
     terminal.say(f"{_LEGEND} Our speed-up is in brackets.", "dim")
     if "plain" in peers:
@@ -85,15 +67,27 @@ def print_operators(results: Sequence[Result]) -> None:
         terminal.say("-: it refuses the call, or gives a wrong answer; --json says which.", "dim")
 
 
+def speedups(results: Sequence[Result]) -> list[tuple[str, dict[str, float]]]:
+    """The rows of a chart."""
+    several = len({result.threads for result in results}) > 1
+    return [
+        (
+            str(result.shape) + f", {result.threads} thr." * several,
+            {title: result.ratios[name] for name, title in PEER_TITLES.items() if name in result.ratios},
+        )
+        for result in results
+    ]
+
+
 def operators_json(results: Sequence[Result]) -> list[dict[str, Any]]:
     return [
         {
-            "shape": str(result.row.shape),
+            "shape": str(result.shape),
             "threads": result.threads,
             "timings": {name: dataclasses.asdict(timing) for name, timing in result.timings.items()},
             "ratios": result.ratios,
             "limit": result.limit,
-            "targets": {name: {"least": result.row.targets[name], "met": met} for name, met in result.met.items()},
+            "targets": {},  # programs may still read this key
             "absent": result.absent,
         }
         for result in results

@@ -8,21 +8,21 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 
-def _in_worker(function: str, *arguments: Any) -> Any:
-    return getattr(importlib.import_module("benchmarks.gpu.measure"), function)(*arguments)
+def _in_worker(module: str, function: str, *arguments: Any) -> Any:
+    return getattr(importlib.import_module(module), function)(*arguments)
 
 
 class Worker:
-    """Calls the functions of `measure` in another process, and replaces that process when one fails."""
+    """Calls functions in another process, and replaces that process when one fails."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._pool: ProcessPoolExecutor | None = None
 
-    def call(self, function: str, *arguments: Any) -> Any:
+    def call(self, module: str, function: str, *arguments: Any) -> Any:
         self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         try:
-            return self._pool.submit(_in_worker, function, *arguments).result(self._timeout)
+            return self._pool.submit(_in_worker, module, function, *arguments).result(self._timeout)
         except BaseException:
             for process in multiprocessing.active_children():
                 process.kill()

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ort_attention.bench.model import Comparison
-from ort_attention.bench.operators import Result
-from ort_attention.cli.bench_report import PEER_TITLES
-from ort_attention.cli.terminal import clean
 from ort_attention.errors import InputError
 from ort_attention.files import Transaction
 
 _FORMATS = (".png", ".svg", ".pdf")
-_COLOURS = {"original": "#9aa5b1", "fused": "#1f6feb", "ort": "#1f6feb", "unfused": "#9aa5b1", "plain": "#e08a1e"}
+_COLOURS = {"original": "#9aa5b1", "fused": "#1f6feb"}
 _TITLES = {"prefill": "Prefill: ms for the prompt", "decode": "Decode: ms for a token", "run": "ms for a run"}
 
 
@@ -39,7 +36,7 @@ def _figure(width: float, height: float) -> Any:
 
 
 def _save(figure: Any, title: str, path: Path) -> None:
-    figure.suptitle(clean(title), parse_math=False, wrap=True)
+    figure.suptitle(title, parse_math=False, wrap=True)
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(picture := io.BytesIO(), format=path.suffix[1:].lower(), dpi=130)
@@ -47,8 +44,8 @@ def _save(figure: Any, title: str, path: Path) -> None:
         transaction.add_bytes(picture.getvalue(), path)
 
 
-def _suffix(threads: int, all_results: Sequence[Comparison] | Sequence[Result], separator: str) -> str:
-    return f"{separator}{threads} thr." if len({result.threads for result in all_results}) > 1 else ""
+def _suffix(threads: int, comparisons: Sequence[Comparison]) -> str:
+    return f"\n{threads} thr." if len({each.threads for each in comparisons}) > 1 else ""
 
 
 def draw_model(comparisons: Sequence[Comparison], title: str, path: Path) -> None:
@@ -61,28 +58,32 @@ def draw_model(comparisons: Sequence[Comparison], title: str, path: Path) -> Non
             times = [getattr(comparison, name).milliseconds for comparison in shown]
             bars = axes.bar(places + shift, times, 0.38, label=name, color=_COLOURS[name])
         axes.bar_label(bars, [f"{comparison.speedup:.1f}x" for comparison in shown], padding=2, fontweight="bold")
-        axes.set_xticks(places, [f"{c.tokens:,}" + _suffix(c.threads, comparisons, "\n") for c in shown])
+        axes.set_xticks(places, [f"{c.tokens:,}" + _suffix(c.threads, comparisons) for c in shown])
         axes.set(title=_TITLES[phase], xlabel="tokens")
         axes.margins(y=0.12)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     _save(figure, title, path)
 
 
-def draw_operators(results: Sequence[Result], title: str, path: Path) -> None:
-    peers = [name for name in PEER_TITLES if any(name in result.ratios for result in results)]
-    figure = _figure(9, 1.8 + len(results) * (0.15 + 0.15 * len(peers)))
+def draw_speedups(rows: Sequence[tuple[str, Mapping[str, float]]], title: str, path: Path) -> None:
+    """For each labelled row, one bar for our speed-up over each of its peers."""
+    figure = _figure(8.5, 1.6 + 0.14 * sum(len(ratios) + 0.7 for _, ratios in rows))
     axes = figure.subplots()
-    height = 0.8 / max(len(peers), 1)
-    present = [[name for name in peers if name in result.ratios] for result in results]
-    for name in peers:
-        rows = [row for row, names in enumerate(present) if name in names]
-        places = [row + (present[row].index(name) - (len(present[row]) - 1) / 2) * height for row in rows]
-        speedups = [results[row].ratios[name] for row in rows]
-        bars = axes.barh(places, speedups, height, label=PEER_TITLES[name], color=_COLOURS[name])
-        axes.bar_label(bars, fmt="%.1fx", padding=2, fontsize=8)
-    axes.set_yticks(range(len(results)), [f"{r.row.shape}{_suffix(r.threads, results, ', ')}" for r in results])
-    axes.set(xlabel="our speed-up", ylim=(len(results) - 0.5, -0.5))
+    peers = list(dict.fromkeys(peer for _, ratios in rows for peer in ratios))
+    top, ticks, bars = 0.0, [], {}
+    for _, ratios in rows:
+        for offset, (peer, ratio) in enumerate(ratios.items()):
+            bars[peer] = axes.barh(top + offset, ratio - 1, 0.9, left=1, color=f"C{peers.index(peer)}")
+            axes.bar_label(bars[peer], [f"{ratio:.2f}"], padding=2, fontsize=7)
+        ticks.append(top + (len(ratios) - 1) / 2)
+        top += len(ratios) + 0.7
     axes.axvline(1, color="black", linewidth=0.8)
-    if peers:
-        figure.legend(title="over", loc="outside lower center", ncols=len(peers), frameon=False)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.use_sticky_edges = False
+    axes.margins(x=0.08)
+    axes.set_yticks(ticks, [label for label, _ in rows], fontsize=8)
+    axes.set(xlabel="the peer's time over ours (right of the line, ort-attention is faster)", ylim=(top - 0.5, -1.2))
+    if bars:
+        figure.legend([bar[0] for bar in bars.values()], bars, loc="outside lower center", ncols=4, frameon=False)
     _save(figure, title, path)

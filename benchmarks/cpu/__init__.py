@@ -1,0 +1,1 @@
+"""The rows of the CPU kernels, and their contenders."""
