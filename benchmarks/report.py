@@ -85,7 +85,7 @@ def target_text(target: Record) -> str:
 def row_lines(record: Record) -> str:
     cells = [f"{record['name']:<38}"]
     if ours := _microseconds(record, "ours"):
-        compute_bound = record["flops"] > 16 * record["bytes"]
+        compute_bound = record["flops"] >= 8 * record["bytes"]
         rate = f"{record['flops' if compute_bound else 'bytes'] / ours / 1e3:7,.0f} {'GF' if compute_bound else 'GB'}/s"
         cells.append(f"{ours:9.1f} {rate}")
     for name, result in record["results"].items():

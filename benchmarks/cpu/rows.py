@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from benchmarks.rows import Goal, Mean, Row
 from ort_attention.bench.shapes import Shape
 from ort_attention.bench.table import GROUPS
@@ -9,15 +11,15 @@ from ort_attention.bench.table import GROUPS
 MEANS = [Mean("prefill", "ort", 1.4)]
 
 
-def _rows(group: str, *targets: dict[str, float | None]) -> list[Row]:
+def _rows(group: str, *targets: Mapping[str, float | None]) -> list[Row]:
     """One set of targets for each call of the group. That over the "limit" is a share."""
     return [
-        Row(group, "", shape, tuple(Goal(*goal) for goal in (goals | {"limit": goals.get("limit")}).items()))
+        Row(group, "", shape, tuple(Goal(*goal) for goal in {"limit": None, **goals}.items()))
         for shape, goals in zip(GROUPS[group], targets, strict=True)
     ]
 
 
-def _noncausal(limit: float, ort: float) -> dict[str, float | None]:
+def _noncausal(limit: float, ort: float) -> dict[str, float]:
     return {"ort": ort, "torch": 1, "openvino": 1, "limit": limit}
 
 
@@ -25,8 +27,8 @@ def _scaling(shape: Shape, speedup: float) -> Row:
     return Row("scaling", "", shape, (Goal("serial", speedup), Goal("ort"), Goal("limit")), threads=16)
 
 
-_LONG_PREFILL: dict[str, float | None] = {"ort": 1.25, "limit": 0.88}
-_LONG_DECODE: dict[str, float | None] = {"ort": 1.6, "limit": 0.85}
+_LONG_PREFILL = {"ort": 1.25, "limit": 0.88}
+_LONG_DECODE = {"ort": 1.6, "limit": 0.85}
 
 ROWS = [
     *_rows("noncausal", *map(_noncausal, (0.5, 0.75, 0.8, 0.9, 0.75), (1.8, 1.45, 1.3, 1.12, 1.4))),

@@ -71,8 +71,8 @@ def _noncausal(chain: Chain, workload: Workload, domain: str) -> AddCall:
     if domain == ORT_DOMAIN:
         return lambda query: chain.add("MultiHeadAttention", query, *new, domain=domain, num_heads=shape.heads)
     others = [*new, "", "", *(chain.constant(x, np.int32) for x in ([shape.total - 1] * shape.batch, shape.total))]
-    attributes = _attributes(workload) | {"causal": 0}
-    return lambda query: chain.add("GroupQueryAttention", query, *others, domain=domain, **attributes)
+    attributes = _attributes(workload)
+    return lambda query: chain.add("GroupQueryAttention", query, *others, domain=domain, causal=0, **attributes)
 
 
 def _contiguous(chain: Chain, workload: Workload, domain: str) -> AddCall:
