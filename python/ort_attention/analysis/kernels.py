@@ -20,6 +20,10 @@ Array = np.ndarray
 Kernel = Callable[..., Any]  # (node, *inputs) -> an array, or a list of them
 
 
+class Unknown(Exception):
+    """A shape or a value that the analysis cannot give."""
+
+
 def _divide(a: Array, b: Array) -> Array:
     if a.dtype.kind not in "iu":
         return a / b
@@ -232,3 +236,12 @@ _BUILDING: dict[str, Kernel] = {
 }
 
 KERNELS = ELEMENTWISE | VIEWS | REDUCTIONS | _INDEXING | _BUILDING
+
+
+def apply(node: ir.Node, inputs: list[Array | None]) -> Any:
+    """Run one node. Masks overflow and divide by zero on purpose, so NumPy is told not to warn."""
+    try:
+        with np.errstate(all="ignore"):
+            return KERNELS[node.op_type](node, *inputs)
+    except (IndexError, NotImplementedError, TypeError, ValueError) as error:
+        raise Unknown(f"{node.op_type} node '{node.name}' cannot be evaluated") from error
