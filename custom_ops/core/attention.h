@@ -12,7 +12,8 @@ inline constexpr int kMaxHeads = 1 << 16;
 inline constexpr int kMaxLength = 1 << 29;        // tokens in one sequence, so that sums of positions fit an int
 inline constexpr int kMaxSparseBlocks = 1 << 16;  // along one side of a layout
 
-// Keys or values: [block, kv head, row, channel]. A block is a batch entry, or a page. Strides count bytes.
+// Keys or values: [block, kv head, row, channel]. A block is a batch entry, a page, or with a stride of 0 all the
+// tokens of a ragged batch. Strides count bytes.
 struct CacheView {
   char* data = nullptr;
   int64_t block_stride = 0;
@@ -49,18 +50,18 @@ struct KvCache {
   QuantScale key_scale, value_scale;
   int rows = 0;  // in a block
   Paging paging;
-  // False when there is nothing to write: no new keys, or `key` and `value` above are the node's own inputs.
-  bool append = false;
+  bool append = false;    // false when there is nothing to write
+  bool is_input = false;  // `key` and `value` are the node's own inputs
 };
 
 // Where the length of each sequence comes from. Read it through ResolveSequence (core/sequence.h).
 struct Lengths {
-  const int32_t* keys = nullptr;          // per entry; for a ragged batch, the tokens before the call
+  const int32_t* keys = nullptr;          // per entry; for a ragged batch, the tokens before the call, if any
   int keys_offset = 0;                    // T = keys[entry] + keys_offset
   const int32_t* queries = nullptr;       // optional, per entry: how many of the S tokens are real
   const int32_t* first_tokens = nullptr;  // ragged batch only: running sum of new tokens, batch + 1 long
   int tokens = 0;                         // ragged batch only: tokens of all entries
-  int total = 0;                          // no entry has more keys; the width of `bias` and `qk`
+  int total = 0;                          // no entry has more keys; the width of `qk`
   int past_rows = 0;                      // rows of the cache that was passed in
   int sliding_rows = 0;                   // rows of a sliding-window cache that evicts; 0 otherwise
 };
@@ -71,15 +72,62 @@ struct Norm {
   float epsilon = 0;
 };
 
-// [batch, head, query, key position] in the data type, with rows `Lengths::total` wide. A stride of 0 broadcasts.
+// [batch, head, query, key] in the data type. A stride of 0 broadcasts. Read it through FindBiasRow (core/scoring.h).
 struct ScoreBias {
   const void* data = nullptr;
+  int64_t origin = 0;
   int64_t batch_stride = 0;
   int64_t head_stride = 0;
+  int64_t query_stride = 0;
+  bool relative = false;  // queries are counted by their position, not from the call's first
+};
 
-  OA_SHARED int64_t Offset(int64_t batch, int64_t head, int64_t query, int64_t total) const {
-    return batch * batch_stride + head * head_stride + query * total;
-  }
+// score = gain * q.k + bias, or with a cap, cap * tanh(gain * q.k) + bias.
+// weight = exp(score) / (sum of visible exp(score) + exp(sink)). core/scoring.h computes these.
+struct Scoring {
+  float gain = 1;  // any finite value, negative too
+  float cap = 0;
+  ScoreBias bias;
+  const void* sinks = nullptr;  // [heads], in the data type
+  bool zero_sink = false;       // a sink of 0 on every head
+
+  OA_SHARED bool Caps() const { return cap > 0; }
+  OA_SHARED bool HasSink() const { return sinks || zero_sink; }
+};
+
+// Where the tokens of a ragged batch stood in its padded form. Windows, key ranges and biases count in these columns.
+struct Columns {
+  const int32_t* data = nullptr;  // null: each entry's tokens stood at 0, 1, ...
+  int count = 0;
+
+  OA_SHARED int At(int token) const { return Min(Max(data[token], 0), count - 1); }
+};
+
+// Positions [begin, end).
+struct KeyRange {
+  int begin;
+  int end;
+
+  OA_SHARED bool Empty() const { return end <= begin; }
+  OA_SHARED bool Holds(int key) const { return key >= begin && key < end; }
+};
+
+// The empty range that changes no Hull.
+OA_SHARED KeyRange NoKeys() { return {kMaxLength, 0}; }
+
+OA_SHARED KeyRange Hull(KeyRange a, KeyRange b) { return {Min(a.begin, b.begin), Max(a.end, b.end)}; }
+
+OA_SHARED KeyRange Overlap(KeyRange a, KeyRange b) {
+  const KeyRange overlap = {Max(a.begin, b.begin), Min(a.end, b.end)};
+  return overlap.Empty() ? NoKeys() : overlap;
+}
+
+// A query sees no key outside `some`, and every key in `all`. The two differ only where a segment has gaps.
+struct alignas(16) Reach {
+  KeyRange some;
+  KeyRange all;
+
+  OA_SHARED bool HasGaps() const { return some.begin != all.begin || some.end != all.end; }
 };
 
 // Query head h uses layout h % layouts. Block row r sees the block columns cols[rows[r] .. rows[r + 1]), which may
@@ -93,14 +141,20 @@ struct BlockLayout {
   int block_size = 0;  // any positive value; 16 to 128 in practice
 };
 
-// Key j is visible to the query at position p if j < T, it lies in VisibleKeys (core/sequence.h), its `keys` entry
-// is not 0, and its block is listed. A key that no query of the call can see may hold NaN, in K and in V.
+// core/visibility.h says which keys this leaves to a query. A key that T, the window, `keys` or `blocks` hides from
+// every query of the call may hold NaN, in K and in V.
 struct Mask {
   bool causal = true;
-  int window = -1;  // j > p - window; negative: off
-  Integers keys;    // [batch, key position]
-  int64_t keys_stride = 0;
+  int window = -1;           // j > p - window; negative: off
+  int lookahead = 0;         // j <= p + lookahead
+  TokenIntegers keys;        // 0 hides the key
+  bool binary_keys = false;  // a value in `keys` other than 0 and 1 is a fault
   BlockLayout blocks;
+
+  TokenIntegers starts, ends;  // of each query's keys
+  TokenIntegers query_segments, key_segments;
+  bool segment_union = false;      // a query's segment adds to its keys, instead of limiting them
+  const Reach* reaches = nullptr;  // by ReachIndex; set by the backend if NeedsReaches
 };
 
 enum class QkOutput : int32_t {
@@ -109,7 +163,6 @@ enum class QkOutput : int32_t {
   kWeights = 2,  // after the softmax
 };
 
-// score = softcap(scale * q.k) + bias; weight = exp(score) / (sum of visible exp(score) + exp(sink)).
 // A row that sees no key, or only scores of -inf, gives zeros. So do the rows after Sequence::queries.
 struct AttentionProblem {
   DataType type = DataType::kFloat32;
@@ -129,17 +182,20 @@ struct AttentionProblem {
   Norm query_norm, key_norm;
   Rotation rotation;
 
-  float scale = 1;    // any finite value, negative too
-  float softcap = 0;  // 0: off
-  ScoreBias bias;
-  const void* sinks = nullptr;  // [heads], in the data type
-  bool zero_sink = false;       // a sink of 0 on every head
+  Scoring scoring;
   Mask mask;
+  Columns columns;
+  // [head, channel] in the data type, only for a backend that accepts them: Call::AddsProjectionBias.
+  const void* query_bias = nullptr;  // added to Q
+  const void* value_bias = nullptr;  // of the KV heads; added to the output of each row that sees a key
 
   QkOutput qk_mode = QkOutput::kNone;
   void* qk = nullptr;  // [batch, heads, S, total], in the data type
 
   OA_SHARED int group() const { return heads / kv_heads; }
+  OA_SHARED bool Ragged() const { return lengths.first_tokens != nullptr; }
+  // Of the whole batch, if an entry that is not ragged has `length`.
+  OA_SHARED int64_t Tokens(int length) const { return Ragged() ? lengths.tokens : int64_t{batch} * length; }
 };
 
 // Moves the rows of one contiguous cache to another. RowsToCopy (core/sequence.h) says which, for each entry.

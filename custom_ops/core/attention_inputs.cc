@@ -26,7 +26,7 @@ TokenView<Void> ViewOfHeads(Void* data, const Shape& shape, int head_size) {
 }
 
 InputView SkipHeads(InputView view, DataType type, int heads) {
-  if (view.data) view.data = static_cast<const char*>(view.data) + RowBytes(type, heads * view.head_stride);
+  view.data = Advance(view.data, type, heads * view.head_stride);
   return view;
 }
 
@@ -107,8 +107,12 @@ AttentionProblem DescribeTokens(const AttentionAttributes& attributes, const Ten
   } else {
     DescribePacked(p, query);
   }
-  p.scale = attributes.scale != 0 ? attributes.scale : 1 / std::sqrt(static_cast<float>(p.head_size));
-  p.softcap = attributes.softcap;
+  const float scale = attributes.scale != 0 ? attributes.scale : 1 / std::sqrt(static_cast<float>(p.head_size));
+  p.scoring.cap = attributes.softcap;
+  p.scoring.gain = p.scoring.Caps() ? scale / p.scoring.cap : scale;
+  p.mask.causal = attributes.causal;
+  p.mask.binary_keys = attributes.binary_key_mask;
+  p.mask.lookahead = attributes.lookahead;
   p.mask.window = attributes.window;
   return p;
 }
@@ -123,6 +127,7 @@ void DescribeOutput(AttentionProblem& p, Call& call, const Tensor& query) {
   call.CheckLimits(p);
   const Shape shape = WithHidden(query.shape, p.heads, p.value_head_size);
   p.output = ViewOfHeads(call.Output(0, shape), shape, p.value_head_size);
+  if (p.Ragged()) p.output.batch_stride = 0;
 }
 
 void ExpectKeysPerQuery(const AttentionProblem& p, const char* what) {
@@ -134,6 +139,19 @@ const int32_t* ReadPerEntry(const Tensor& tensor, int batch) {
   ExpectType(tensor, {DataType::kInt32});
   if (!(tensor.shape == Shape{batch, 1}) && !(tensor.shape == Shape{1, batch})) ExpectShape(tensor, {batch}, "(batch)");
   return tensor.As<int32_t>();
+}
+
+void DescribeFirstTokens(AttentionProblem& p, const Tensor& first_tokens) {
+  ExpectType(first_tokens, {DataType::kInt32});
+  if (first_tokens.shape.rank != 1 || first_tokens.shape[0] == 0) {
+    Reject(first_tokens.name, " must have shape (batch + 1), but has ", first_tokens.shape);
+  }
+  p.batch = LengthOf(first_tokens, 0) - 1;
+  p.lengths.first_tokens = first_tokens.As<int32_t>();
+  p.lengths.tokens = p.query_length;
+  if (p.batch == 0 && p.lengths.tokens != 0) {
+    Reject(first_tokens.name, " must describe the ", p.lengths.tokens, " tokens of query, but has no entry");
+  }
 }
 
 int ReadTotalLength(const Tensor& total, const AttentionProblem& p) {
@@ -158,15 +176,14 @@ void DescribeRotation(AttentionProblem& p, const AttentionAttributes& attributes
   if (cos.shape.rank == 3) {
     ExpectKeysPerQuery(p, "a cos_cache with a row for each token");
     if (position_ids) Reject("position_ids must be absent when cos_cache has a row for each token, shape ", cos.shape);
-    const bool ragged = p.lengths.first_tokens;
-    LookUpByToken(rotation, cos, ragged ? 1 : p.batch, ragged ? p.lengths.tokens : p.query_length);
+    LookUpByToken(rotation, cos, p.Ragged() ? 1 : p.batch, p.Ragged() ? p.lengths.tokens : p.query_length);
   } else {
     ExpectRank(cos, 2, "(positions, rotary width / 2)");
     rotation.rows = cos.shape[0];
     if (position_ids) {
       ExpectKeysPerQuery(p, "position_ids");
       LookUpByIds(rotation, position_ids, p.batch, p.query_length);
-    } else if (!p.lengths.first_tokens && rotation.rows < p.lengths.total) {
+    } else if (!p.Ragged() && rotation.rows < p.lengths.total) {
       Reject("cos_cache must have at least total_sequence_length (", p.lengths.total, ") rows, but has ",
              rotation.rows);
     }
@@ -190,24 +207,6 @@ void DescribeNorms(AttentionProblem& p, const AttentionAttributes& attributes, c
   if (!query_weight) return;
   p.query_norm = DescribeNorm(p, query_weight, attributes.query_epsilon);
   p.key_norm = DescribeNorm(p, key_weight, attributes.key_epsilon);
-}
-
-void DescribeSinks(AttentionProblem& p, const Tensor& sinks) {
-  if (!sinks) return;
-  ExpectType(sinks, {p.type});
-  ExpectShape(sinks, {p.heads}, "(num_heads)");
-  p.sinks = sinks.data;
-}
-
-void DescribeKeyMask(AttentionProblem& p, const Tensor& mask) {
-  if (!mask) return;
-  ExpectType(mask, {DataType::kInt64, DataType::kInt32, DataType::kBool});
-  if (mask.shape.rank != 2 || mask.shape[0] != p.batch || mask.shape[1] < p.lengths.total) {
-    Reject("key_mask must have shape (batch, at least total_sequence_length) = (", p.batch, ", at least ",
-           p.lengths.total, "), but has ", mask.shape);
-  }
-  p.mask.keys = {mask.data, mask.type};
-  p.mask.keys_stride = mask.shape[1];
 }
 
 void DescribeCacheType(AttentionProblem& p, const AttentionAttributes& attributes, const Tensor& key_cache,

@@ -18,14 +18,14 @@ void ExpectKeysPerQuery(const AttentionProblem& p, const char* what);
 
 // One int32 for each batch entry.
 const int32_t* ReadPerEntry(const Tensor& tensor, int batch);
+// The running sum of tokens that makes a batch ragged.
+void DescribeFirstTokens(AttentionProblem& p, const Tensor& first_tokens);
 int ReadTotalLength(const Tensor& total, const AttentionProblem& p);
 
 void DescribeRotation(AttentionProblem& p, const AttentionAttributes& attributes, const Tensor& cos, const Tensor& sin,
                       const Tensor& position_ids, int first_channel);
 void DescribeNorms(AttentionProblem& p, const AttentionAttributes& attributes, const Tensor& query_weight,
                    const Tensor& key_weight);
-void DescribeSinks(AttentionProblem& p, const Tensor& sinks);
-void DescribeKeyMask(AttentionProblem& p, const Tensor& mask);
 // Takes the cache's type from `key_cache`, and its scales if it is quantised.
 void DescribeCacheType(AttentionProblem& p, const AttentionAttributes& attributes, const Tensor& key_cache,
                        const Tensor& value_cache, const Tensor& key_scale, const Tensor& value_scale);

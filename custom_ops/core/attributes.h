@@ -8,6 +8,7 @@ namespace oa {
 int ReadInt(const Node& node, const char* name, int fallback, int lowest, int highest);
 int ReadRequiredInt(const Node& node, const char* name, int lowest, int highest);
 bool ReadFlag(const Node& node, const char* name, bool fallback);
+float ReadFinite(const Node& node, const char* name, float fallback);
 float ReadEpsilon(const Node& node, const char* name, float fallback);
 
 enum class QuantMode { kNone, kPerTensor, kPerChannel };
@@ -20,7 +21,14 @@ struct AttentionAttributes {
   int kv_heads;
   float scale;    // 0: 1 / sqrt(head size)
   float softcap;  // 0: off
-  int window;     // -1: off
+  bool causal;
+  int local_window;  // -1: off
+  int window;        // as Mask has them, from all the attributes that bound it
+  int lookahead;
+  bool segment_union;
+  bool zero_sink;
+  bool binary_key_mask;
+  bool exact_total;
   bool rotary;
   bool interleaved;
   float query_epsilon;

@@ -18,11 +18,6 @@ CacheView ViewOfCache(const AttentionProblem& p, void* data, int rows, int chann
   return {static_cast<char*>(data), row * rows * p.kv_heads, row * rows, row};
 }
 
-CacheView ViewOfInput(const InputView& input, DataType type) {
-  return {static_cast<char*>(const_cast<void*>(input.data)), RowBytes(type, input.batch_stride),
-          RowBytes(type, input.head_stride), RowBytes(type, input.token_stride)};
-}
-
 void CheckTotal(const AttentionProblem& p, int past_rows) {
   const int total = p.lengths.total;
   if (total > past_rows && total != past_rows + p.key_length) {
@@ -42,8 +37,9 @@ struct Route {
 
 }  // namespace
 
-ContiguousCache::ContiguousCache(AttentionProblem& p, const Tensor& past_key, const Tensor& past_value, bool sliding)
-    : past_key_(past_key), past_value_(past_value) {
+ContiguousCache::ContiguousCache(AttentionProblem& p, const Tensor& past_key, const Tensor& past_value, bool sliding,
+                                 bool exact_total)
+    : past_key_(past_key), past_value_(past_value), exact_total_(exact_total && !sliding) {
   ExpectBothOrNeither(past_key, past_value);
   if (past_key) {
     constexpr char kLayout[] = "(batch, kv_num_heads, rows, head size)";
@@ -73,24 +69,24 @@ void ContiguousCache::CheckRoom(const Call& call, const AttentionProblem& p) con
   ExpectRoom(call, bytes, "the cache", p.lengths.total);
 }
 
-void ContiguousCache::Run(Call& call, const AttentionProblem& p, bool has_present_key, bool has_present_value) const {
+void ContiguousCache::Run(Call& call, const AttentionProblem& p, const ProjectionBias& qkv_bias, bool has_present_key,
+                          bool has_present_value) const {
   AttentionPlan plan;
   plan.problem = p;
   KvCache& cache = plan.problem.cache;
   const bool evicts = p.lengths.sliding_rows != 0;
   const bool keeps = has_present_key || has_present_value;
-  const bool reads_inputs = !keeps && past_rows_ == 0 && p.key_length == cache.rows && cache.type == p.type &&
-                            p.rotation.width == 0 && !p.key_norm.weight;
+  const bool reads_inputs = !keeps && past_rows_ == 0 && p.key_length == cache.rows && KeepsKeys(p);
   cache.append = !IsEmpty(p) && p.key_length != 0 && !reads_inputs;
 
-  const auto route = [&](const Tensor& past, const InputView& input, int channels, int slot, bool has_present) {
+  const auto route = [&](const Tensor& past, int channels, int slot, bool has_present) {
     Route r;
     r.past = ViewOfCache(p, past.data, past_rows_, channels);
     if (has_present) {
       r.present = ViewOfCache(p, call.Output(slot, CacheShape(p, present_rows_, channels)), present_rows_, channels);
     }
     if (!cache.append) {
-      r.working = reads_inputs ? ViewOfInput(input, p.type) : r.past;
+      r.working = r.past;
     } else if (has_present && !evicts) {
       r.working = r.present;
     } else {
@@ -98,10 +94,11 @@ void ContiguousCache::Run(Call& call, const AttentionProblem& p, bool has_presen
     }
     return r;
   };
-  Route key = route(past_key_, p.key, p.head_size, 1, has_present_key);
-  Route value = route(past_value_, p.value, p.value_head_size, 2, has_present_value);
+  Route key = route(past_key_, p.head_size, 1, has_present_key);
+  Route value = route(past_value_, p.value_head_size, 2, has_present_value);
   cache.key = key.working;
   cache.value = value.working;
+  if (reads_inputs) UseInputsAsCache(plan.problem);
 
   if (cache.append) {
     const auto in_place = [&](const Route& r) { return past_rows_ != 0 && r.past.data == r.working.data; };
@@ -112,6 +109,11 @@ void ContiguousCache::Run(Call& call, const AttentionProblem& p, bool has_presen
     if (in_place(key) && present_rows_ != past_rows_) {
       Reject("total_sequence_length (", p.lengths.total, ") must be at most the ", past_rows_,
              " rows of past_key when present_key shares its buffer");
+    }
+    if (exact_total_ && !in_place(key) && p.lengths.total != past_rows_ + p.key_length) {
+      Reject("total_sequence_length, which is the width of the model's attention mask, must be the ", past_rows_,
+             " rows of past_key plus the ", p.key_length,
+             " new tokens, unless past and present share a buffer, but is ", p.lengths.total);
     }
     const bool all_rows_are_new = past_rows_ == 0 && p.key_length == cache.rows && !p.lengths.queries;
     if (!in_place(key) && !all_rows_are_new) {
@@ -133,7 +135,9 @@ void ContiguousCache::Run(Call& call, const AttentionProblem& p, bool has_presen
     keep(key, p.head_size);
     keep(value, p.value_head_size);
   }
-  if (!IsEmpty(p)) call.Attend(plan);
+  if (IsEmpty(p)) return;
+  qkv_bias.Apply(call, plan.problem);
+  call.Attend(plan);
 }
 
 }  // namespace oa

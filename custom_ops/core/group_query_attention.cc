@@ -1,6 +1,7 @@
 // GroupQueryAttention: its table, and the validation of a call into an attention problem.
 #include "core/attention_inputs.h"
 #include "core/contiguous_cache.h"
+#include "core/mask_inputs.h"
 #include "core/value_checks.h"
 
 namespace oa {
@@ -24,37 +25,36 @@ enum Input {
   kQueryNorm,
   kKeyNorm,
   kQuerySeqlens,
-  kKeyMask
+  kKeyMask,
+  kKeyStarts,
+  kKeyEnds,
+  kQuerySegments,
+  kKeySegments,
+  kRelativeBias,
+  kQkvBias
 };
 enum Output { kOutput, kPresentKey, kPresentValue, kOutputQk };
-
-void DescribeBias(AttentionProblem& p, const Tensor& bias) {
-  if (!bias) return;
-  constexpr char kLayout[] = "(batch or 1, num_heads or 1, tokens, total_sequence_length)";
-  ExpectType(bias, {p.type});
-  ExpectRank(bias, 4, kLayout);
-  const int batch = bias.shape[0] == 1 ? 1 : p.batch, heads = bias.shape[1] == 1 ? 1 : p.heads;
-  ExpectShape(bias, {batch, heads, p.query_length, p.lengths.total}, kLayout);
-  const int64_t matrix = int64_t{p.query_length} * p.lengths.total;
-  p.bias = {bias.data, batch > 1 ? heads * matrix : 0, heads > 1 ? matrix : 0};
-}
 
 class GroupQueryAttention final : public Operator {
  public:
   explicit GroupQueryAttention(const Node& node)
       : attributes_(node),
-        causal_(ReadFlag(node, "causal", true)),
         sliding_(ReadFlag(node, "sliding_window_cache", false)),
-        zero_sink_(node.Int("smooth_softmax") == 1),
         cache_bits_(ReadInt(node, "kv_cache_bit_width", 0, 0, 8)),
         qk_mode_(static_cast<QkOutput>(ReadInt(node, "qk_output", 0, 0, 2))),
         has_present_key_(node.HasOutput(kPresentKey)),
         has_present_value_(node.HasOutput(kPresentValue)) {
-    if (!causal_ && attributes_.window >= 0) {
-      Reject("local_window_size must be -1 when causal is 0, but is ", attributes_.window);
+    if (!attributes_.causal && attributes_.local_window >= 0) {
+      Reject("local_window_size must be -1 when causal is 0, but is ", attributes_.local_window,
+             "; use left_window_size");
     }
-    if (sliding_ && attributes_.window <= 0) {
-      Reject("local_window_size must be positive when sliding_window_cache is 1, but is ", attributes_.window);
+    if (sliding_ && attributes_.local_window <= 0) {
+      Reject("local_window_size must be positive when sliding_window_cache is 1, but is ", attributes_.local_window);
+    }
+    if (sliding_ && (attributes_.window != attributes_.local_window || attributes_.segment_union)) {
+      Reject("when sliding_window_cache is 1, local_window_size (", attributes_.local_window,
+             ") alone must say how far back a query sees, but ",
+             attributes_.segment_union ? "segment_union" : "left_window_size", " is set");
     }
     if (attributes_.key_quant != QuantMode::kNone && cache_bits_ != 4 && cache_bits_ != 8) {
       Reject("kv_cache_bit_width must be 4 or 8 when k_quant_type is set, but is ", cache_bits_);
@@ -69,19 +69,19 @@ class GroupQueryAttention final : public Operator {
   void Run(Call& call) const override {
     const Tensor query = call.Input(kQuery), past_key = call.Input(kPastKey), past_value = call.Input(kPastValue);
     AttentionProblem p = DescribeTokens(attributes_, query, call.Input(kKey), call.Input(kValue), /*ragged=*/false);
-    p.mask.causal = causal_;
-    p.zero_sink = zero_sink_;
     DescribeLengths(p, call, past_key);
     ExpectBothOrNeither(past_key, past_value);
     DescribeCacheType(p, attributes_, past_key, past_value, call.Input(kKeyScale), call.Input(kValueScale));
     CheckCacheBits(p);
-    const ContiguousCache cache(p, past_key, past_value, sliding_);
+    const ContiguousCache cache(p, past_key, past_value, sliding_, attributes_.exact_total);
     DescribeRotation(p, attributes_, call.Input(kCos), call.Input(kSin), call.Input(kPositionIds), 0);
     DescribeNorms(p, attributes_, call.Input(kQueryNorm), call.Input(kKeyNorm));
-    DescribeBias(p, call.Input(kBias));
-    DescribeSinks(p, call.Input(kSinks));
+    DescribeBias(p, call.Input(kBias), call.Input(kRelativeBias), p.query_length, p.lengths.total);
+    DescribeSinks(p, attributes_, call.Input(kSinks));
     DescribeKeyMask(p, call.Input(kKeyMask));
-    if (p.sinks) p.zero_sink = false;
+    DescribeKeyRanges(p, call.Input(kKeyStarts), call.Input(kKeyEnds));
+    DescribeSegments(p, attributes_, call.Input(kQuerySegments), call.Input(kKeySegments));
+    const ProjectionBias qkv_bias(p, call.Input(kQkvBias));
     if (call.CanReadValues() && !IsEmpty(p)) CheckValues(p, "seqlens_k");
     cache.CheckRoom(call, p);
     const Shape qk_shape = {p.batch, p.heads, p.query_length, p.lengths.total};
@@ -91,7 +91,7 @@ class GroupQueryAttention final : public Operator {
     DescribeOutput(p, call, query);
     p.qk_mode = qk_mode_;
     if (qk_mode_ != QkOutput::kNone) p.qk = call.Output(kOutputQk, qk_shape);
-    cache.Run(call, p, has_present_key_, has_present_value_);
+    cache.Run(call, p, qkv_bias, has_present_key_, has_present_value_);
   }
 
  private:
@@ -101,7 +101,7 @@ class GroupQueryAttention final : public Operator {
     p.lengths.total = ReadTotalLength(call.Input(kTotalLength), p);
     if (sliding_) ExpectKeysPerQuery(p, "sliding_window_cache");
     if (const Tensor queries = call.Input(kQuerySeqlens)) {
-      if (!causal_) Reject("query_seqlens needs causal to be 1, but it is 0");
+      if (!attributes_.causal) Reject("query_seqlens needs causal to be 1, but it is 0");
       Require(past_key, "with query_seqlens");
       ExpectKeysPerQuery(p, "query_seqlens");
       p.lengths.queries = ReadPerEntry(queries, p.batch);
@@ -116,7 +116,7 @@ class GroupQueryAttention final : public Operator {
   }
 
   AttentionAttributes attributes_;
-  bool causal_, sliding_, zero_sink_;
+  bool sliding_;
   int cache_bits_;
   QkOutput qk_mode_;
   bool has_present_key_, has_present_value_;
@@ -126,35 +126,59 @@ class GroupQueryAttention final : public Operator {
 
 const OperatorSchema& GroupQueryAttentionSchema() {
   using Kind = Slot::Kind;
-  static const OperatorSchema schema = {
-      "GroupQueryAttention",
-      {{"query", Kind::kData, true},
-       {"key"},
-       {"value"},
-       {"past_key", Kind::kCache},
-       {"past_value", Kind::kCache},
-       {"seqlens_k", Kind::kOther, true},
-       {"total_sequence_length", Kind::kHost, true},
-       {"cos_cache"},
-       {"sin_cache"},
-       {"position_ids"},
-       {"attention_bias"},
-       {"head_sink"},
-       {"k_scale"},
-       {"v_scale"},
-       {"q_norm_weight"},
-       {"k_norm_weight"},
-       {"query_seqlens"},
-       {"key_mask"}},
-      {{"output", Kind::kData, true},
-       {"present_key", Kind::kCache},
-       {"present_value", Kind::kCache},
-       {"output_qk", Kind::kData}},
-      {"num_heads", "kv_num_heads", "scale", "causal", "local_window_size", "sliding_window_cache", "softcap",
-       "do_rotary", "rotary_interleaved", "smooth_softmax", "qk_output", "k_quant_type", "v_quant_type",
-       "kv_cache_bit_width", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"},
-      /*quantised_cache=*/true,
-      Create<GroupQueryAttention>};
+  static const OperatorSchema schema = {"GroupQueryAttention",
+                                        {{"query", Kind::kData, true},
+                                         {"key"},
+                                         {"value"},
+                                         {"past_key", Kind::kCache},
+                                         {"past_value", Kind::kCache},
+                                         {"seqlens_k", Kind::kOther, true},
+                                         {"total_sequence_length", Kind::kHost, true},
+                                         {"cos_cache"},
+                                         {"sin_cache"},
+                                         {"position_ids"},
+                                         {"attention_bias"},
+                                         {"head_sink"},
+                                         {"k_scale"},
+                                         {"v_scale"},
+                                         {"q_norm_weight"},
+                                         {"k_norm_weight"},
+                                         {"query_seqlens"},
+                                         {"key_mask"},
+                                         {"key_starts"},
+                                         {"key_ends"},
+                                         {"query_segments"},
+                                         {"key_segments"},
+                                         {"relative_bias"},
+                                         {"qkv_bias"}},
+                                        {{"output", Kind::kData, true},
+                                         {"present_key", Kind::kCache},
+                                         {"present_value", Kind::kCache},
+                                         {"output_qk", Kind::kData}},
+                                        {"num_heads",
+                                         "kv_num_heads",
+                                         "scale",
+                                         "causal",
+                                         "local_window_size",
+                                         "sliding_window_cache",
+                                         "softcap",
+                                         "do_rotary",
+                                         "rotary_interleaved",
+                                         "smooth_softmax",
+                                         "qk_output",
+                                         "k_quant_type",
+                                         "v_quant_type",
+                                         "kv_cache_bit_width",
+                                         "qk_norm_epsilon",
+                                         "q_norm_epsilon",
+                                         "k_norm_epsilon",
+                                         "left_window_size",
+                                         "right_window_size",
+                                         "segment_union",
+                                         "binary_key_mask",
+                                         "exact_total"},
+                                        /*quantised_cache=*/true,
+                                        Create<GroupQueryAttention>};
   return schema;
 }
 

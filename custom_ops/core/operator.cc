@@ -8,9 +8,8 @@ namespace {
 
 // Attributes of ONNX's Attention and of com.microsoft's other attention operators. A node's attributes cannot be
 // listed through ONNX Runtime's interface, only asked for by name.
-constexpr const char* kForeignAttributes[] = {"q_num_heads",       "left_window_size", "right_window_size",
-                                              "softmax_precision", "unidirectional",   "qk_matmul_output_mode",
-                                              "mask_filter_value"};
+constexpr const char* kForeignAttributes[] = {"q_num_heads", "softmax_precision", "unidirectional",
+                                              "qk_matmul_output_mode", "mask_filter_value"};
 
 void RejectIfForeign(const OperatorSchema& schema, const Node& node, std::string_view attribute) {
   if (std::count(schema.attributes.begin(), schema.attributes.end(), attribute)) return;
@@ -23,7 +22,9 @@ void RejectIfForeign(const OperatorSchema& schema, const Node& node, std::string
 
 const std::vector<const OperatorSchema*>& AllSchemas() {
   static const std::vector<const OperatorSchema*> schemas = {&RotaryEmbeddingSchema(), &GroupQueryAttentionSchema(),
-                                                             &SparseAttentionSchema(), &PagedAttentionSchema()};
+                                                             &SparseAttentionSchema(), &PagedAttentionSchema(),
+                                                             &VarlenAttentionSchema(), &AddNormSchema(),
+                                                             &BiasActivationSchema()};
   return schemas;
 }
 

@@ -8,6 +8,7 @@
 
 #include "core/attention.h"
 #include "core/host.h"
+#include "core/rowwise.h"
 #include "core/tensor.h"
 
 namespace oa {
@@ -41,9 +42,13 @@ class Call {
   virtual void CheckLimits(const AttentionProblem&) const {}
   // All that the backend's device has, used or not.
   virtual size_t MemoryBytes() const = 0;
+  // Whether Attend would honour the `query_bias` and `value_bias` of this problem.
+  virtual bool AddsProjectionBias(const AttentionProblem&) const { return true; }
 
   virtual void Attend(const AttentionPlan& plan) = 0;
   virtual void Rotate(const RotaryProblem& problem) = 0;
+  virtual void Normalise(const NormProblem& problem) = 0;
+  virtual void Activate(const ActivationProblem& problem) = 0;
   virtual void Copy(void* to, const void* from, size_t bytes) = 0;
 
  protected:
@@ -88,6 +93,9 @@ const OperatorSchema& RotaryEmbeddingSchema();
 const OperatorSchema& GroupQueryAttentionSchema();
 const OperatorSchema& SparseAttentionSchema();
 const OperatorSchema& PagedAttentionSchema();
+const OperatorSchema& VarlenAttentionSchema();
+const OperatorSchema& AddNormSchema();
+const OperatorSchema& BiasActivationSchema();
 const std::vector<const OperatorSchema*>& AllSchemas();
 
 // Throws Error for a bad attribute, or one that belongs to a related operator and would otherwise be ignored.

@@ -1,5 +1,6 @@
 // PagedAttention: its table, and the validation of a call into an attention problem.
 #include "core/attention_inputs.h"
+#include "core/mask_inputs.h"
 #include "core/value_checks.h"
 
 namespace oa {
@@ -27,20 +28,6 @@ enum Input {
 enum Output { kOutput, kKeyCacheOut, kValueCacheOut };
 
 constexpr int kMinPageSize = 16;
-
-void DescribeLengths(AttentionProblem& p, const Tensor& first_tokens, const Tensor& past_lengths) {
-  ExpectType(first_tokens, {DataType::kInt32});
-  if (first_tokens.shape.rank != 1 || first_tokens.shape[0] == 0) {
-    Reject(first_tokens.name, " must have shape (batch + 1), but has ", first_tokens.shape);
-  }
-  p.batch = LengthOf(first_tokens, 0) - 1;
-  p.lengths.first_tokens = first_tokens.As<int32_t>();
-  p.lengths.tokens = p.query_length;
-  p.lengths.keys = ReadPerEntry(past_lengths, p.batch);
-  if (p.batch == 0 && p.lengths.tokens != 0) {
-    Reject(first_tokens.name, " must describe the ", p.lengths.tokens, " tokens of query, but has no entry");
-  }
-}
 
 CacheView ViewOfPages(const AttentionProblem& p, const Tensor& cache, int channels) {
   ExpectShape(cache, {p.cache.paging.pages, p.cache.rows, p.kv_heads, StoredChannels(p.cache.type, channels)},
@@ -114,7 +101,6 @@ class PagedAttention final : public Operator {
  public:
   explicit PagedAttention(const Node& node)
       : attributes_(node),
-        causal_(ReadFlag(node, "is_causal", true)),
         rotary_offset_(ReadInt(node, "rotary_offset", 0, 0, kMaxHeadSize)),
         value_head_size_(ReadInt(node, "v_head_size", 0, 0, kMaxHeadSize)),
         key_type_(node, "k_cache_dtype"),
@@ -134,8 +120,8 @@ class PagedAttention final : public Operator {
       Reject("attribute v_head_size must be 0 or the head size of value (", p.value_head_size, "), but is ",
              value_head_size_);
     }
-    p.mask.causal = causal_;
-    DescribeLengths(p, call.Input(kFirstTokens), call.Input(kPastLengths));
+    DescribeFirstTokens(p, call.Input(kFirstTokens));
+    p.lengths.keys = ReadPerEntry(call.Input(kPastLengths), p.batch);
     Require(values, "in the SEPARATE layout");
     DescribeCacheType(p, attributes_, keys, values, call.Input(kKeyScale), call.Input(kValueScale));
     key_type_.Check(p.cache.type);
@@ -144,7 +130,7 @@ class PagedAttention final : public Operator {
     ApplyBounds(p, call.Input(kMetadata));
     DescribeRotation(p, attributes_, call.Input(kCos), call.Input(kSin), {}, rotary_offset_);
     DescribeNorms(p, attributes_, call.Input(kQueryNorm), call.Input(kKeyNorm));
-    DescribeSinks(p, call.Input(kSinks));
+    DescribeSinks(p, attributes_, call.Input(kSinks));
     if (call.CanReadValues() && p.lengths.tokens) CheckValues(p, "past_seqlens");
 
     DescribeOutput(p, call, query);
@@ -162,7 +148,6 @@ class PagedAttention final : public Operator {
 
  private:
   AttentionAttributes attributes_;
-  bool causal_;
   int rotary_offset_, value_head_size_;
   CacheTypeName key_type_, value_type_;
   bool has_key_out_, has_value_out_;

@@ -1,4 +1,4 @@
-// What an attention problem means for one batch entry: its lengths, its visible keys and where its rows lie.
+// What an attention problem means for one batch entry: its lengths, and where its rows lie.
 // Host validation and every kernel use these functions, so they cannot disagree.
 #pragma once
 
@@ -23,7 +23,8 @@ struct Sequence {
   int keys = 0;                                // T
   int new_position = 0;                        // of the first new key
   int new_keys = 0;
-  int origin = 0;  // the position that cache row 0 holds; above 0 only in a sliding-window cache
+  int origin =
+      0;  // the position that cache row 0 holds; not 0 in a sliding-window cache, or if all entries share a block
 };
 
 // The first position that a sliding-window cache of `rows` holds once it has seen `tokens`.
@@ -43,18 +44,19 @@ OA_SHARED Sequence ResolveRaggedSequence(const AttentionProblem& p, int entry) {
   if (first < 0 || end < first || end > p.lengths.tokens || end - first > p.query_length) {
     return FaultySequence(SequenceFault::kQueryCount);
   }
-  const int past = p.lengths.keys[entry];
+  const int past = p.lengths.keys ? p.lengths.keys[entry] : 0;
   if (past < 0 || past > p.lengths.total - (end - first)) return FaultySequence(SequenceFault::kKeyCount);
   Sequence s;
   s.first_token = first;
   s.queries = s.new_keys = end - first;
   s.query_position = s.new_position = past;
   s.keys = past + s.queries;
+  if (!p.cache.paging.table) s.origin = -first;
   return s;
 }
 
 OA_SHARED Sequence ResolveSequence(const AttentionProblem& p, int entry) {
-  if (p.lengths.first_tokens) return ResolveRaggedSequence(p, entry);
+  if (p.Ragged()) return ResolveRaggedSequence(p, entry);
   const int64_t keys = int64_t{p.lengths.keys[entry]} + p.lengths.keys_offset;
   const bool may_be_empty = p.lengths.queries || p.lengths.total == 0;
   if (keys < (may_be_empty ? 0 : 1) || keys > p.lengths.total) return FaultySequence(SequenceFault::kKeyCount);
@@ -87,24 +89,6 @@ OA_SHARED Sequence ResolveSequence(const AttentionProblem& p, int entry) {
     return FaultySequence(SequenceFault::kCacheRows);
   }
   return s;
-}
-
-// Positions [begin, end); empty if end <= begin.
-struct KeyRange {
-  int begin;
-  int end;
-};
-
-// The keys that length, causality and window leave to query row `query`. Both ends grow with the row, so rows
-// [a, b] together see at most [VisibleKeys(a).begin, VisibleKeys(b).end), and all see [(b).begin, (a).end).
-OA_SHARED KeyRange VisibleKeys(const Mask& mask, const Sequence& s, int query) {
-  const int position = s.query_position + query;
-  return {mask.window < 0 ? 0 : Max(position - mask.window + 1, 0),
-          mask.causal ? Max(Min(position + 1, s.keys), 0) : s.keys};
-}
-
-OA_SHARED bool KeyIsUnmasked(const Mask& mask, int entry, int position) {
-  return !mask.keys || mask.keys[entry * mask.keys_stride + position] != 0;
 }
 
 // Arguments for CacheView::Row. A negative block means that there is no such row.

@@ -1,6 +1,7 @@
 // SparseAttention: its table, and the validation of a call into an attention problem.
 #include "core/attention_inputs.h"
 #include "core/contiguous_cache.h"
+#include "core/mask_inputs.h"
 #include "core/value_checks.h"
 
 namespace oa {
@@ -59,14 +60,14 @@ class SparseAttention final : public Operator {
     p.lengths.keys = ReadPerEntry(call.Input(kKeyLengths), p.batch);
     p.lengths.total = ReadTotalLength(call.Input(kTotalLength), p);
     DescribeCacheType(p, attributes_, past_key, past_value, {}, {});
-    const ContiguousCache cache(p, past_key, past_value, /*sliding=*/false);
+    const ContiguousCache cache(p, past_key, past_value, /*sliding=*/false, attributes_.exact_total);
     DescribeLayout(p, call.Input(kRows), call.Input(kCols), block_size_);
     DescribeRotation(p, attributes_, call.Input(kCos), call.Input(kSin), {}, 0);
     DescribeKeyMask(p, call.Input(kKeyMask));
     if (call.CanReadValues() && !IsEmpty(p)) CheckValues(p, "key_total_sequence_lengths");
 
     DescribeOutput(p, call, query);
-    cache.Run(call, p, has_present_key_, has_present_value_);
+    cache.Run(call, p, ProjectionBias(p, {}), has_present_key_, has_present_value_);
   }
 
  private:
@@ -94,7 +95,8 @@ const OperatorSchema& SparseAttentionSchema() {
        {"sin_cache"},
        {"key_mask"}},
       {{"output", Kind::kData, true}, {"present_key", Kind::kCache}, {"present_value", Kind::kCache}},
-      {"num_heads", "kv_num_heads", "sparse_block_size", "scale", "do_rotary", "rotary_interleaved"},
+      {"num_heads", "kv_num_heads", "sparse_block_size", "scale", "do_rotary", "rotary_interleaved", "binary_key_mask",
+       "exact_total"},
       /*quantised_cache=*/false,
       Create<SparseAttention>};
   return schema;

@@ -74,4 +74,18 @@ int LengthOf(const Tensor& tensor, int axis) {
   return static_cast<int>(tensor.shape[axis]);
 }
 
+int ChannelsOf(const Tensor& tensor) {
+  if (tensor.shape.rank == 0) Reject(tensor.name, " must have shape (..., channels), but has ", tensor.shape);
+  return LengthOf(tensor, tensor.shape.rank - 1);
+}
+
+int64_t RowsOf(const Tensor& tensor) { return tensor.shape.Elements() / Max(ChannelsOf(tensor), 1); }
+
+const void* ReadPerChannel(const Tensor& tensor, DataType type, int channels) {
+  if (!tensor) return nullptr;
+  ExpectType(tensor, {type});
+  ExpectShape(tensor, {channels}, "(channels)");
+  return tensor.data;
+}
+
 }  // namespace oa

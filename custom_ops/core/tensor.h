@@ -50,4 +50,10 @@ void ExpectShape(const Tensor& tensor, const Shape& shape, const char* layout);
 // A dimension that counts tokens, rows or entries, which must be at most kMaxLength.
 int LengthOf(const Tensor& tensor, int axis);
 
+// Of a tensor taken as rows of its last dimension.
+int ChannelsOf(const Tensor& tensor);
+int64_t RowsOf(const Tensor& tensor);
+// One value for each channel; null if the tensor is absent.
+const void* ReadPerChannel(const Tensor& tensor, DataType type, int channels);
+
 }  // namespace oa

@@ -42,6 +42,11 @@ OA_SHARED constexpr int64_t RowBytes(DataType type, int64_t channels) {
   }
 }
 
+// `data`, unless it is null, moved on by some values of a data type.
+OA_SHARED const void* Advance(const void* data, DataType type, int64_t count) {
+  return data ? static_cast<const char*>(data) + RowBytes(type, count) : nullptr;
+}
+
 template <class T>
 OA_SHARED constexpr T Min(T a, T b) {
   return b < a ? b : a;
@@ -73,6 +78,15 @@ struct Integers {
     if (type == DataType::kInt32) return static_cast<const int32_t*>(data)[i];
     return static_cast<const uint8_t*>(data)[i];
   }
+};
+
+// [batch, token]. A stride of 0 broadcasts, and serves a ragged batch, whose tokens are counted through all entries.
+struct TokenIntegers {
+  Integers values;
+  int64_t batch_stride = 0;
+
+  OA_SHARED explicit operator bool() const { return values.data != nullptr; }
+  OA_SHARED int64_t At(int64_t batch, int64_t token) const { return values[batch * batch_stride + token]; }
 };
 
 // [batch, token, head, channel] with contiguous channels. Strides count elements.

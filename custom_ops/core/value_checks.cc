@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "core/rotation_inputs.h"
-#include "core/sequence.h"
+#include "core/visibility.h"
 
 namespace oa {
 namespace {
@@ -12,8 +12,8 @@ namespace {
   const int32_t* first = p.lengths.first_tokens + entry;
   if (fault == SequenceFault::kQueryCount) {
     Reject("cumulative_sequence_length must rise from 0 to the ", p.lengths.tokens, " tokens of query, by at most ",
-           p.query_length, " an entry (attention_metadata), but entry ", entry, " runs from ", first[0], " to ",
-           first[1]);
+           p.query_length, " an entry (", p.cache.paging.table ? "attention_metadata" : "total_sequence_length",
+           "), but entry ", entry, " runs from ", first[0], " to ", first[1]);
   }
   Reject("past_seqlens[", entry, "] must not be negative and, with its ", first[1] - first[0],
          " new tokens, must not exceed ", p.lengths.total,
@@ -21,7 +21,7 @@ namespace {
 }
 
 [[noreturn]] void RejectEntry(const AttentionProblem& p, int entry, SequenceFault fault, const char* lengths_name) {
-  if (p.lengths.first_tokens) RejectRaggedEntry(p, entry, fault);
+  if (p.Ragged()) RejectRaggedEntry(p, entry, fault);
   const Lengths& lengths = p.lengths;
   const int64_t keys = int64_t{lengths.keys[entry]} + lengths.keys_offset;
   const std::string given =
@@ -70,11 +70,28 @@ void CheckScale(const QuantScale& scale, const char* name, int64_t channels) {
   }
 }
 
+void CheckKeyMask(const Mask& mask, const Sequence& s, int entry) {
+  for (int key = 0; key < s.keys; ++key) {
+    const int64_t value = mask.keys.At(entry, s.first_token + key);
+    if (!IsBadMaskValue(mask, value)) continue;
+    Reject("key_mask, which is the model's attention mask, must hold only 0 and 1, but holds ", value, " at [", entry,
+           ", ", key, "]");
+  }
+}
+
+void CheckColumns(const Columns& columns, const Sequence& s) {
+  for (int token = s.first_token, lowest = 0; token < s.first_token + s.queries; lowest = columns.data[token++] + 1) {
+    if (columns.data[token] >= lowest && columns.data[token] < columns.count) continue;
+    Reject("token_positions[", token, "] must rise within its entry and stay below total_sequence_length, so lie in [",
+           lowest, ", ", columns.count, "), but is ", columns.data[token]);
+  }
+}
+
 // Pages before a window may be unmapped: a server frees them.
 void CheckPages(const AttentionProblem& p, const Sequence& s, int entry) {
   const Paging& paging = p.cache.paging;
   if (s.queries == 0) return;
-  const int first_key = Min(VisibleKeys(p.mask, s, 0).begin, s.new_position);
+  const int first_key = Min(FirstNeededKey(p, s), s.new_position);
   for (int page = first_key >> paging.size_log2; page <= (s.keys - 1) >> paging.size_log2; ++page) {
     if (FindSlot(p.cache, s, entry, page << paging.size_log2).block >= 0) continue;
     Reject("block_table[", entry, ", ", page, "] holds keys that are needed, so it must lie in [0, ", paging.pages,
@@ -98,7 +115,9 @@ void CheckValues(const AttentionProblem& p, const char* lengths_name) {
   for (int entry = 0; entry < p.batch; ++entry) {
     const Sequence s = ResolveSequence(p, entry);
     if (s.fault != SequenceFault::kNone) RejectEntry(p, entry, s.fault, lengths_name);
-    CheckRotaryRows(p.rotation, entry, s.query_position, s.queries);
+    // Columns that serve as rotary positions are bounded by the tables' rows.
+    p.columns.data ? CheckColumns(p.columns, s) : CheckRotaryRows(p.rotation, entry, s.query_position, s.queries);
+    if (p.mask.keys && p.mask.binary_keys) CheckKeyMask(p.mask, s, entry);
     if (p.cache.paging.table) CheckPages(p, s, entry);
   }
   if (p.mask.blocks.rows) CheckLayout(p.mask.blocks);

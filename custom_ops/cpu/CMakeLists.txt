@@ -1,7 +1,8 @@
 # oa_cpu: the CPU backend. kernels/ is compiled once for each instruction set, and the rest once for all.
 find_package(Threads REQUIRED)
 
-add_library(oa_cpu STATIC backend.cc bulk.cc key_tiles.cc limits.cc machine.cc parallel.cc schedule.cc)
+add_library(oa_cpu STATIC backend.cc bulk.cc key_tiles.cc limits.cc machine.cc parallel.cc reaches.cc
+                          schedule.cc)
 target_link_libraries(oa_cpu PUBLIC oa_core Threads::Threads)
 
 function(oa_add_isa name)
@@ -12,12 +13,13 @@ function(oa_add_isa name)
     kernels/append.cc
     kernels/attention.cc
     kernels/exports.cc
-    kernels/narrow.cc
+    kernels/decode.cc
     kernels/probes.cc
     kernels/results.cc
     kernels/rotary.cc
     kernels/rows.cc
-    kernels/wide.cc)
+    kernels/rowwise.cc
+    kernels/prefill.cc)
   target_link_libraries(${target} PRIVATE oa_core)
   target_compile_definitions(${target} PRIVATE OA_ISA=${name} OA_SIMD_${upper})
   # Optimised in every build type: see simd/simd.h on inlining. Products are fused only where the source says so.

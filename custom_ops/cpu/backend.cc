@@ -1,7 +1,5 @@
 #include "cpu/backend.h"
 
-#include <cstdlib>
-
 #include "core/error.h"
 #include "cpu/isa.h"
 #include "cpu/machine.h"
@@ -48,12 +46,11 @@ const IsaKernels& FindIsa(const std::string& name, const char* source) {
     if (name == isa.name) return *isa.kernels;
     choices += Join(choices.empty() ? "" : ", ", isa.name);
   }
-  Reject(source, " must name an instruction set that this CPU has (", choices, "), but is '", name, "'");
+  Reject(source, " must name an instruction set that this CPU has (", choices, "), but is ", Quoted(name));
 }
 
-const Kernels& SelectKernels() {
-  const char* forced = std::getenv("ORT_ATTENTION_ISA");
-  if (forced && *forced) return FindIsa(forced, "ORT_ATTENTION_ISA").operators;
+const Kernels& SelectKernels(const Setting& isa) {
+  if (!isa.value.empty()) return FindIsa(isa.value, isa.source.c_str()).operators;
   return RunnableIsas().front().kernels->operators;
 }
 

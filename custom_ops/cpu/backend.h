@@ -7,20 +7,23 @@
 #include "core/attention.h"
 #include "core/host.h"
 #include "core/rotation.h"
+#include "core/rowwise.h"
+#include "core/settings.h"
 
 namespace oa::cpu {
 
 // The kernels compiled for one instruction set.
 struct Kernels {
-  void (*attention)(const AttentionPlan& plan, ThreadPool& pool, Scratch& scratch);
+  void (*attention)(const AttentionPlan& plan, bool fast_math, ThreadPool& pool, Scratch& scratch);
   void (*rotary)(const RotaryProblem& problem, ThreadPool& pool, Scratch& scratch);
+  void (*norm)(const NormProblem& problem, ThreadPool& pool);
+  void (*activation)(const ActivationProblem& problem, ThreadPool& pool);
 };
 
 // The instruction sets that were built and that this CPU has, best first, as ORT_ATTENTION_ISA spells them.
 std::vector<std::string> AvailableIsas();
 
-// The best kernels, or those that ORT_ATTENTION_ISA names now. Throws Error if it names none that can run here.
-// Called when a session is created.
-const Kernels& SelectKernels();
+// The best kernels, or those that `isa` names. Throws Error if it names none that can run here.
+const Kernels& SelectKernels(const Setting& isa);
 
 }  // namespace oa::cpu

@@ -16,10 +16,10 @@ int CountUntilZero(const Integers& values, int64_t offset, int most) {
   return values.type == DataType::kInt32 ? count(int32_t{0}) : count(uint8_t{0});
 }
 
-// Where the strand leaves the block of the layout that it begins in.
-int BlockEnd(const BlockLayout& blocks, KeyRange strand) {
+// Where the stream leaves the block of the layout that it begins in.
+int BlockEnd(const BlockLayout& blocks, KeyRange stream) {
   return static_cast<int>(
-      std::min<int64_t>(strand.end, int64_t{strand.begin / blocks.block_size + 1} * blocks.block_size));
+      std::min<int64_t>(stream.end, int64_t{stream.begin / blocks.block_size + 1} * blocks.block_size));
 }
 
 }  // namespace
@@ -32,12 +32,12 @@ KeyWalker::KeyWalker(const AttentionProblem& p, const Sequence& sequence, const 
       sequence_(sequence),
       queries_(task.tile),
       listed_(memory),
-      max_strands_(shape.strands),
-      share_(shape.keys / shape.strands),
-      strands_{task.keys} {
+      max_streams_(shape.streams),
+      share_(shape.keys / shape.streams),
+      streams_{task.keys} {
   if (p.mask.blocks.rows && task.keys.begin < task.keys.end) MarkListedBlocks(task.keys.end);
-  SkipHidden(strands_[0]);
-  count_ = strands_[0].begin < strands_[0].end;
+  SkipHidden(streams_[0]);
+  count_ = streams_[0].begin < streams_[0].end;
 }
 
 void KeyWalker::MarkListedBlocks(int end) {
@@ -49,25 +49,27 @@ void KeyWalker::MarkListedBlocks(int end) {
   for (int i = offsets[0]; i < offsets[1]; ++i) listed_[blocks.cols[layout * blocks.width + i]] = 1;
 }
 
-void KeyWalker::SkipHidden(KeyRange& strand) const {
+void KeyWalker::SkipHidden(KeyRange& stream) const {
   const BlockLayout& blocks = p_.mask.blocks;
-  while (strand.begin < strand.end) {
-    if (blocks.rows && !listed_[strand.begin / blocks.block_size]) {
-      strand.begin = BlockEnd(blocks, strand);
-    } else if (KeyIsUnmasked(p_.mask, queries_.entry, strand.begin)) {
+  while (stream.begin < stream.end) {
+    if (blocks.rows && !listed_[stream.begin / blocks.block_size]) {
+      stream.begin = BlockEnd(blocks, stream);
+    } else if (KeyIsUnmasked(p_.mask, sequence_, queries_.entry, stream.begin)) {
       return;
     } else {
-      ++strand.begin;
+      ++stream.begin;
     }
   }
 }
 
-// How many visible keys a strand begins with, in adjacent rows.
-int KeyWalker::CountRun(KeyRange strand, int longest) const {
-  int end = p_.mask.blocks.rows ? BlockEnd(p_.mask.blocks, strand) : strand.end;
-  if (p_.cache.paging.table) end = std::min(end, (strand.begin | (p_.cache.rows - 1)) + 1);
-  const int most = std::min(end - strand.begin, longest);
-  return p_.mask.keys ? CountUntilZero(p_.mask.keys, queries_.entry * p_.mask.keys_stride + strand.begin, most) : most;
+// How many visible keys a stream begins with, in adjacent rows.
+int KeyWalker::CountRun(KeyRange stream, int longest) const {
+  int end = p_.mask.blocks.rows ? BlockEnd(p_.mask.blocks, stream) : stream.end;
+  if (p_.cache.paging.table) end = std::min(end, (stream.begin | (p_.cache.rows - 1)) + 1);
+  const int most = std::min(end - stream.begin, longest);
+  const TokenIntegers& mask = p_.mask.keys;
+  if (!mask) return most;
+  return CountUntilZero(mask.values, queries_.entry * mask.batch_stride + sequence_.first_token + stream.begin, most);
 }
 
 // Whether the way from one key to the next leaves its page, or skips a block of the layout.
@@ -76,18 +78,18 @@ bool KeyWalker::Jumps(int from, int to) const {
   return p_.mask.blocks.rows && to - from > p_.mask.blocks.block_size;
 }
 
-// Moves a strand's share to the tile. For a narrow task, which fetches by address, it ends early where the rows jump.
-void KeyWalker::Take(KeyRange& strand, KeyTile& tile) const {
+// Moves a stream's share to the tile. For a decode task, which fetches by address, it ends early where the rows jump.
+void KeyWalker::Take(KeyRange& stream, KeyTile& tile) const {
   const int64_t key_stride = p_.cache.key.row_stride, value_stride = p_.cache.value.row_stride;
   const int start = tile.count;
   int count = start;
-  while (count < start + share_ && strand.begin < strand.end) {
-    const int first = strand.begin;
-    if (count > start && queries_.narrow && Jumps(tile.position[count - 1], first)) break;
-    const int run = CountRun(strand, start + share_ - count);
+  while (count < start + share_ && stream.begin < stream.end) {
+    const int first = stream.begin;
+    if (count > start && queries_.decode && Jumps(tile.position[count - 1], first)) break;
+    const int run = CountRun(stream, start + share_ - count);
     const CacheSlot slot = FindSlot(p_.cache, sequence_, queries_.entry, first);
-    strand.begin += run;
-    SkipHidden(strand);
+    stream.begin += run;
+    SkipHidden(stream);
     if (slot.block < 0) continue;
     const char* key = p_.cache.key.Row(slot.block, queries_.kv_head, slot.row);
     const char* value = p_.cache.value.Row(slot.block, queries_.kv_head, slot.row);
@@ -101,17 +103,17 @@ void KeyWalker::Take(KeyRange& strand, KeyTile& tile) const {
   tile.count = count;
 }
 
-// Halves the longest strand, unless it is down to one share. This both makes the strands and replaces those that end
+// Halves the longest stream, unless it is down to one share. This both makes the streams and replaces those that end
 // early, as under padding or a layout.
 bool KeyWalker::SplitLongest() {
-  KeyRange* longest = std::max_element(strands_, strands_ + count_,
+  KeyRange* longest = std::max_element(streams_, streams_ + count_,
                                        [](KeyRange a, KeyRange b) { return a.end - a.begin < b.end - b.begin; });
   if (longest->end - longest->begin <= share_) return false;
   KeyRange rest{longest->begin + RoundUp((longest->end - longest->begin) / 2, share_), longest->end};
   longest->end = rest.begin;
   SkipHidden(rest);
   if (rest.begin < rest.end) {
-    std::copy_backward(longest + 1, strands_ + count_, strands_ + count_ + 1);
+    std::copy_backward(longest + 1, streams_ + count_, streams_ + count_ + 1);
     longest[1] = rest;
     ++count_;
   }
@@ -119,10 +121,10 @@ bool KeyWalker::SplitLongest() {
 }
 
 void KeyWalker::Next(KeyTile& tile) {
-  while (count_ > 0 && count_ < max_strands_ && SplitLongest()) continue;
+  while (count_ > 0 && count_ < max_streams_ && SplitLongest()) continue;
   tile.count = 0;
-  for (int i = 0; i < count_; ++i) Take(strands_[i], tile);
-  count_ = std::remove_if(strands_, strands_ + count_, [](KeyRange s) { return s.begin >= s.end; }) - strands_;
+  for (int i = 0; i < count_; ++i) Take(streams_[i], tile);
+  count_ = std::remove_if(streams_, streams_ + count_, [](KeyRange s) { return s.begin >= s.end; }) - streams_;
   for (int i = tile.count; i % kKeyGroup; ++i) {
     tile.position[i] = kMaxLength;  // past the end of every row's range
     tile.key[i] = tile.key[i - 1];

@@ -13,14 +13,14 @@ inline constexpr int kMaxTileKeys = 128;
 // The kernels take keys in groups of up to this many. The last key's rows are repeated to fill the last group.
 inline constexpr int kKeyGroup = 16;
 
-inline constexpr int kMaxStrands = 4;
+inline constexpr int kMaxStreams = 4;
 
-// A task may walk several stretches of its keys side by side: its strands. A tile then takes an equal share from each.
+// A task may walk several stretches of its keys side by side: its streams. A tile then takes an equal share from each.
 // One stream does not keep memory busy, least of all where it starts a page: on Zen 3, a bare loop over shuffled pages
 // of 16 KiB reads 13 GB/s from one stream, 15 from two, 18 from four and 16 from eight.
 struct TileShape {
   int keys;     // at most
-  int strands;  // a power of two that divides `keys`
+  int streams;  // a power of two that divides `keys`
 };
 
 struct KeyTile {
@@ -50,19 +50,19 @@ class KeyWalker {
 
  private:
   void MarkListedBlocks(int end);
-  void SkipHidden(KeyRange& strand) const;
-  int CountRun(KeyRange strand, int longest) const;
+  void SkipHidden(KeyRange& stream) const;
+  int CountRun(KeyRange stream, int longest) const;
   bool Jumps(int from, int to) const;
-  void Take(KeyRange& strand, KeyTile& tile) const;
+  void Take(KeyRange& stream, KeyTile& tile) const;
   bool SplitLongest();
 
   const AttentionProblem& p_;
   const Sequence& sequence_;
   const QueryTile& queries_;
   char* const listed_;  // for each block column, whether the tile's block row has it
-  const int max_strands_;
-  const int share_;                // the keys that a strand gives to a tile
-  KeyRange strands_[kMaxStrands];  // what is left to walk, in order; each begins with a visible key
+  const int max_streams_;
+  const int share_;                // the keys that a stream gives to a tile
+  KeyRange streams_[kMaxStreams];  // what is left to walk, in order; each begins with a visible key
   int count_ = 0;
 };
 

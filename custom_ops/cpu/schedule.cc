@@ -16,12 +16,13 @@ constexpr int kSplitsPerThread = 4;
 constexpr int kMinSplitKeys = 256;
 constexpr int kMinSplitCycles = 25'000;
 constexpr int kSplitAlignment = 16;  // the smallest page
-constexpr int kMaxWideRows = 256;
-constexpr int kMaxNarrowRows = 128;
+constexpr int kMaxPrefillRows = 256;
+constexpr int kMaxDecodeRows = 128;
 
 class Tiler {
  public:
-  Tiler(const AttentionProblem& p, const TileLimits& limits) : p_(p), limits_(limits), wide_rows_(ChooseWideRows()) {}
+  Tiler(const AttentionProblem& p, const TileLimits& limits)
+      : p_(p), limits_(limits), prefill_rows_(ChoosePrefillRows()) {}
 
   // Calls visit(task) for each query tile, unsplit. A head's tiles stay together, while its keys are in the cache.
   template <class Visit>
@@ -48,11 +49,11 @@ class Tiler {
 
  private:
   // More rows share the packing of each key tile, but their queries and sums should leave most of L2 free.
-  int ChooseWideRows() const {
+  int ChoosePrefillRows() const {
     const int64_t fitting = Level2CacheBytes() / 4 / (sizeof(float) * (p_.head_size + p_.value_head_size));
-    const int64_t tokens = p_.lengths.first_tokens ? p_.lengths.tokens : int64_t{p_.batch} * p_.query_length;
+    const int64_t tokens = p_.Tokens(p_.query_length);
     const int64_t rows =
-        std::min<int64_t>({fitting, tokens * p_.heads / (kTilesPerThread * HardwareThreads()), kMaxWideRows});
+        std::min<int64_t>({fitting, tokens * p_.heads / (kTilesPerThread * HardwareThreads()), kMaxPrefillRows});
     return RoundUp(static_cast<int>(std::max<int64_t>(rows, 64)), limits_.panel_rows);
   }
 
@@ -61,8 +62,8 @@ class Tiler {
   int HeadsTogether(const Sequence& s) const {
     const int64_t rows = int64_t{s.queries} * p_.group();
     const bool interleaved = p_.cache.key.head_stride < p_.cache.key.row_stride;
-    if (!interleaved || p_.mask.blocks.rows || rows > limits_.narrow_rows) return 1;
-    return std::min<int>(p_.kv_heads, kMaxNarrowRows / rows);
+    if (!interleaved || p_.mask.blocks.rows || rows > limits_.decode_rows) return 1;
+    return std::min<int>(p_.kv_heads, kMaxDecodeRows / rows);
   }
 
   // The last queries come first, because under a causal mask they take the longest.
@@ -72,13 +73,12 @@ class Tiler {
       begin = 0;
       if (p_.mask.blocks.rows) begin = std::max(end - 1 - (s.query_position + end - 1) % p_.mask.blocks.block_size, 0);
       const int64_t rows = int64_t{end - begin} * tile.members;
-      tile.narrow = rows <= limits_.narrow_rows || p_.qk;
-      for (int64_t row = (rows - 1) / wide_rows_ * wide_rows_; row >= 0; row -= wide_rows_) {
+      tile.decode = rows <= limits_.decode_rows || p_.qk;
+      for (int64_t row = (rows - 1) / prefill_rows_ * prefill_rows_; row >= 0; row -= prefill_rows_) {
         tile.first_query = begin + static_cast<int>(row / tile.members);
         tile.skipped = static_cast<int>(row % tile.members);
-        tile.rows = static_cast<int>(std::min<int64_t>(wide_rows_, rows - row));
-        const KeyRange keys{VisibleKeys(p_.mask, s, tile.first_query).begin,
-                            VisibleKeys(p_.mask, s, tile.Query(tile.rows - 1)).end};
+        tile.rows = static_cast<int>(std::min<int64_t>(prefill_rows_, rows - row));
+        const KeyRange keys = ReachOfQueries(p_, s, tile.entry, tile.first_query, tile.Query(tile.rows - 1)).some;
         visit(Task{tile, keys, 0, 1, 0, Cycles(tile, keys)});
       }
     }
@@ -93,7 +93,7 @@ class Tiler {
 
   const AttentionProblem& p_;
   const TileLimits& limits_;
-  const int wide_rows_;
+  const int prefill_rows_;
 };
 
 // The whole problem is cut into about this many splits. Each begins with memory idle, so few and long ones are best:
@@ -121,8 +121,8 @@ int SplitBegin(KeyRange keys, int split, int splits) {
 void AddTasks(Schedule& schedule, const Task& whole, int splits) {
   const int rows = whole.tile.rows * whole.tile.kv_heads;
   schedule.max_rows = std::max(schedule.max_rows, rows);
-  if (whole.tile.narrow) schedule.max_narrow_rows = std::max(schedule.max_narrow_rows, rows);
-  schedule.any_wide |= !whole.tile.narrow;
+  if (whole.tile.decode) schedule.max_decode_rows = std::max(schedule.max_decode_rows, rows);
+  schedule.any_prefill |= !whole.tile.decode;
   if (splits < 2) {
     schedule.tasks[schedule.count++] = whole;
     return;

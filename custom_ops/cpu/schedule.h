@@ -5,7 +5,7 @@
 #include <atomic>
 
 #include "core/host.h"
-#include "core/sequence.h"
+#include "core/visibility.h"
 
 namespace oa::cpu {
 
@@ -14,14 +14,14 @@ namespace oa::cpu {
 struct QueryTile {
   int entry;
   int kv_head;
-  int kv_heads;     // above 1 in a narrow tile over a cache that interleaves its heads; each has `rows` rows
+  int kv_heads;     // above 1 in a decode tile over a cache that interleaves its heads; each has `rows` rows
   int member;       // the first head's place in its group
   int members;      // heads to a token
   int member_step;  // between those heads
   int first_query;
   int skipped;  // heads of the first token that belong to the tile before
   int rows;
-  bool narrow;  // too few rows to fill vectors with, as in decode; or `qk` is wanted, which only that path writes
+  bool decode;  // too few rows to fill vectors with, as in decode; or `qk` is wanted, which only that path writes
 
   OA_SHARED int Query(int row) const { return first_query + (skipped + row) / members; }
 };
@@ -41,8 +41,8 @@ struct Schedule {
   int64_t count = 0;
   int workers = 1;
   int max_rows = 0;  // in one task
-  int max_narrow_rows = 0;
-  bool any_wide = false;
+  int max_decode_rows = 0;
+  bool any_prefill = false;
   int partials = 0;
   int max_partial_rows = 0;
   std::atomic<int>* finished_splits = nullptr;  // at each tile's first_partial
@@ -51,8 +51,8 @@ struct Schedule {
 // What the kernels of one instruction set can do.
 struct TileLimits {
   int lanes;
-  int panel_rows;   // a wide tile works best with a multiple of this
-  int narrow_rows;  // the most for a KV head in a narrow tile
+  int panel_rows;   // a prefill tile works best with a multiple of this
+  int decode_rows;  // the most for a KV head in a decode tile
 };
 
 Schedule MakeSchedule(const AttentionProblem& p, const TileLimits& limits, Scratch& scratch);

@@ -18,6 +18,7 @@ struct OrtApi;
 struct OrtCustomOpDomain;
 struct OrtKernelContext;
 struct OrtKernelInfo;
+struct OrtLogger;
 struct OrtMemoryInfo;
 struct OrtSessionOptions;
 struct OrtShapeInferContext;
@@ -26,6 +27,7 @@ struct OrtTensorTypeAndShapeInfo;
 struct OrtValue;
 
 enum OrtErrorCode : int { ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2 };
+enum OrtLoggingLevel : int { ORT_LOGGING_LEVEL_INFO = 1, ORT_LOGGING_LEVEL_WARNING = 2 };
 enum OrtMemType : int { OrtMemTypeCPUInput = -2, OrtMemTypeDefault = 0 };
 enum OrtCustomOpInputOutputCharacteristic : int { INPUT_OUTPUT_REQUIRED = 0, INPUT_OUTPUT_OPTIONAL = 1 };
 enum ONNXTensorElementDataType : int { ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED = 0 };
@@ -64,6 +66,17 @@ struct Api {
 
   void Check(OrtStatus* status) const {
     if (status) Fail(Consume(status));
+  }
+
+  // `read(buffer, &size)` reports the size, terminator included, when the buffer is null.
+  template <class Read>
+  std::string ReadText(Read read) const {
+    size_t size = 0;
+    Check(read(nullptr, &size));
+    std::string text(size, '\0');
+    Check(read(text.data(), &size));
+    text.pop_back();
+    return text;
   }
 
   // Runs `body`, and turns what it throws into a status whose message starts with `subject`.

@@ -29,6 +29,11 @@ OA_API(231, OrtStatus*, KernelInfo_GetOutputCount, (const OrtKernelInfo*, size_t
 OA_API(232, OrtStatus*, KernelInfo_GetInputName, (const OrtKernelInfo*, size_t, char*, size_t*))
 OA_API(233, OrtStatus*, KernelInfo_GetOutputName, (const OrtKernelInfo*, size_t, char*, size_t*))
 OA_API(237, OrtStatus*, HasSessionConfigEntry, (const OrtSessionOptions*, const char*, int*))
+OA_API(238, OrtStatus*, GetSessionConfigEntry, (const OrtSessionOptions*, const char*, char*, size_t*))
+OA_API(245, OrtStatus*, KernelInfo_GetLogger, (const OrtKernelInfo*, const OrtLogger**))
+OA_API(247, OrtStatus*, Logger_LogMessage,
+       (const OrtLogger*, OrtLoggingLevel, const char*, const char*, int, const char*))
+OA_API(265, OrtStatus*, KernelContext_GetResource, (const OrtKernelContext*, int, int, void**))
 OA_API(274, OrtStatus*, KernelContext_ParallelFor,
        (const OrtKernelContext*, void (*)(void*, size_t), size_t, size_t, void*))
 OA_API(278, OrtStatus*, KernelInfoGetAllocator, (const OrtKernelInfo*, OrtMemType, OrtAllocator**))

@@ -11,20 +11,28 @@ namespace {
 
 class CpuKernel final : public Kernel {
  public:
-  CpuKernel(const OrtApi* api, const OrtKernelInfo* info, const OperatorSchema& schema)
-      : Kernel(api, info, schema), allocator_(api_, info) {}
+  CpuKernel(const OrtApi* api, const OrtKernelInfo* info, const OperatorSchema& schema, const SessionEntries& entries)
+      : Kernel(api, info, schema),
+        kernels_(cpu::SelectKernels(entries.Isa())),
+        fast_math_(entries.FastMath().Flag().value_or(false)),
+        allocator_(api_, info) {}
 
  private:
   class CpuCall final : public ContextCall, public ThreadPool {
    public:
     CpuCall(const CpuKernel& kernel, OrtKernelContext* context)
-        : ContextCall(kernel, context), kernels_(kernel.kernels_), scratch_(kernel.allocator_) {}
+        : ContextCall(kernel, context),
+          kernels_(kernel.kernels_),
+          fast_math_(kernel.fast_math_),
+          scratch_(kernel.allocator_) {}
 
     Scratch& scratch() override { return scratch_; }
     bool CanReadValues() const override { return true; }
     size_t MemoryBytes() const override { return cpu::MemoryBytes(); }
-    void Attend(const AttentionPlan& plan) override { kernels_.attention(plan, *this, scratch_); }
+    void Attend(const AttentionPlan& plan) override { kernels_.attention(plan, fast_math_, *this, scratch_); }
     void Rotate(const RotaryProblem& problem) override { kernels_.rotary(problem, *this, scratch_); }
+    void Normalise(const NormProblem& problem) override { kernels_.norm(problem, *this); }
+    void Activate(const ActivationProblem& problem) override { kernels_.activation(problem, *this); }
     void Copy(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
 
     void ParallelFor(size_t count, void (*task)(void*, size_t), void* state) override {
@@ -33,6 +41,7 @@ class CpuKernel final : public Kernel {
 
    private:
     const cpu::Kernels& kernels_;
+    const bool fast_math_;
     OwnedScratch scratch_;
   };
 
@@ -41,7 +50,8 @@ class CpuKernel final : public Kernel {
     operator_->Run(call);
   }
 
-  const cpu::Kernels& kernels_ = cpu::SelectKernels();
+  const cpu::Kernels& kernels_;
+  const bool fast_math_;
   const Allocator allocator_;
 };
 

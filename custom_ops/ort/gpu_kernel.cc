@@ -1,7 +1,7 @@
 // Runs a node on ONNX Runtime's GPU provider, on its stream and without synchronising.
-#include "gpu/backend.h"
-#include "gpu/device.h"
-#include "gpu/runtime.h"
+#include "gpu/runtime/backend.h"
+#include "gpu/runtime/device.h"
+#include "gpu/runtime/memory.h"
 #include "ort/kernel.h"
 #include "ort/plugin/name.h"
 #include "ort/scratch.h"

@@ -25,6 +25,11 @@ Kernel::Kernel(const OrtApi* api, const OrtKernelInfo* info, const OperatorSchem
   const KernelInfoNode node(api_, info);
   operator_ = CreateOperator(schema, node);
   RejectCastCaches(schema, node);
+  api_.Check(api_.KernelInfo_GetLogger(info, &logger_));
+}
+
+void Kernel::Log(OrtLoggingLevel level, const std::string& message) const {
+  api_.Check(api_.Logger_LogMessage(logger_, level, message.c_str(), "ort-attention", 0, schema_.name));
 }
 
 Tensor Kernel::ContextCall::Input(int slot) {
@@ -46,7 +51,7 @@ Tensor Kernel::ContextCall::Input(int slot) {
   size_t rank;
   api_.Check(api_.GetTensorElementType(info, &type));
   api_.Check(api_.GetDimensionsCount(info, &rank));
-  if (rank > Shape::kMaxRank) Reject(tensor.name, " must have a rank of at most 4, but has ", rank);
+  if (rank > Shape::kMaxRank) Reject(tensor.name, " must have a rank of at most ", Shape::kMaxRank, ", but has ", rank);
   api_.Check(api_.GetDimensions(info, tensor.shape.dims, rank));
   api_.Check(api_.GetTensorMutableData(const_cast<OrtValue*>(value), &tensor.data));
   tensor.given = true;

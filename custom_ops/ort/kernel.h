@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "core/operator.h"
+#include "core/settings.h"
 #include "ort/api.h"
 
 namespace oa::ort {
@@ -22,10 +23,13 @@ class Kernel {
  protected:
   class ContextCall;
   virtual void Run(OrtKernelContext* context) const = 0;
+  // To the session's logger.
+  void Log(OrtLoggingLevel level, const std::string& message) const;
 
   const Api api_;
   const OperatorSchema& schema_;
   std::unique_ptr<Operator> operator_;
+  const OrtLogger* logger_ = nullptr;
 };
 
 // The part of a call that is the same on every provider.
@@ -49,12 +53,14 @@ class Kernel::ContextCall : public Call {
 // An execution provider that our operators are registered for.
 struct Provider {
   const char* name;
-  std::unique_ptr<Kernel> (*create)(const OrtApi* api, const OrtKernelInfo* info, const OperatorSchema& schema);
+  std::unique_ptr<Kernel> (*create)(const OrtApi* api, const OrtKernelInfo* info, const OperatorSchema& schema,
+                                    const SessionEntries& entries);
 };
 
 template <class Concrete>
-std::unique_ptr<Kernel> CreateKernel(const OrtApi* api, const OrtKernelInfo* info, const OperatorSchema& schema) {
-  return std::make_unique<Concrete>(api, info, schema);
+std::unique_ptr<Kernel> CreateKernel(const OrtApi* api, const OrtKernelInfo* info, const OperatorSchema& schema,
+                                     const SessionEntries& entries) {
+  return std::make_unique<Concrete>(api, info, schema, entries);
 }
 
 extern const Provider kCpuProvider;

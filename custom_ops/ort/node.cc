@@ -3,23 +3,12 @@
 namespace oa::ort {
 namespace {
 
-// `read(buffer, &size)` reports the size, terminator included, when the buffer is null.
-template <class Read>
-std::string ReadText(const Api& api, Read read) {
-  size_t size = 0;
-  api.Check(read(nullptr, &size));
-  std::string text(size, '\0');
-  api.Check(read(text.data(), &size));
-  text.pop_back();
-  return text;
-}
-
 template <class Count, class Name>
 std::string SlotName(const Api& api, const OrtKernelInfo* info, size_t slot, Count count, Name name) {
   size_t slots = 0;
   api.Check(count(info, &slots));
   if (slot >= slots) return "";
-  return ReadText(api, [&](char* buffer, size_t* size) { return name(info, slot, buffer, size); });
+  return api.ReadText([&](char* buffer, size_t* size) { return name(info, slot, buffer, size); });
 }
 
 }  // namespace
@@ -59,7 +48,7 @@ std::optional<std::string> KernelInfoNode::Text(const char* name) const {
   };
   size_t size = 0;
   if (!WasRead(read(nullptr, &size), name, "a string")) return std::nullopt;
-  return ReadText(api_, read);
+  return api_.ReadText(read);
 }
 
 bool KernelInfoNode::HasOutput(int slot) const {

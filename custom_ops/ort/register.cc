@@ -15,8 +15,9 @@ constexpr char kRegisteredKey[] = "ort_attention.registered";
 // registration that matches, so a node with no past needs cache = data to come first. Shape inference is left
 // out: it crashes 1.20 when an input is skipped.
 struct CustomOp : OrtCustomOp {
-  CustomOp(const OperatorSchema& schema, const Provider& provider, DataType data, DataType cache)
-      : OrtCustomOp{}, schema(schema), provider(provider), data(data), cache(cache) {
+  CustomOp(const OperatorSchema& schema, const Provider& provider, DataType data, DataType cache,
+           const SessionEntries& entries)
+      : OrtCustomOp{}, schema(schema), provider(provider), entries(entries), data(data), cache(cache) {
     version = kApiVersion;
     GetName = [](const OrtCustomOp* op) { return Of(op).schema.name; };
     GetExecutionProviderType = [](const OrtCustomOp* op) { return Of(op).provider.name; };
@@ -33,7 +34,7 @@ struct CustomOp : OrtCustomOp {
     CreateKernelV2 = [](const OrtCustomOp* op, const OrtApi* api, const OrtKernelInfo* info, void** kernel) {
       const CustomOp& self = Of(op);
       return Api(api).Guard(self.schema.name,
-                            [&] { *kernel = self.provider.create(api, info, self.schema).release(); });
+                            [&] { *kernel = self.provider.create(api, info, self.schema, self.entries).release(); });
     };
     KernelComputeV2 = [](void* kernel, OrtKernelContext* context) {
       return static_cast<const Kernel*>(kernel)->Compute(context);
@@ -55,10 +56,11 @@ struct CustomOp : OrtCustomOp {
 
   const OperatorSchema& schema;
   const Provider& provider;
+  const SessionEntries& entries;
   DataType data, cache;
 };
 
-std::deque<CustomOp> ListOps() {
+std::deque<CustomOp> ListOps(const SessionEntries& entries) {
   std::vector<const Provider*> providers = {&kCpuProvider};
 #ifdef OA_WITH_GPU
   providers.push_back(&kGpuProvider);
@@ -70,10 +72,10 @@ std::deque<CustomOp> ListOps() {
   for (const Provider* provider : providers) {
     for (const OperatorSchema* schema : AllSchemas()) {
       for (DataType data : {DataType::kFloat32, DataType::kFloat16, DataType::kBFloat16}) {
-        ops.emplace_back(*schema, *provider, data, data);
+        ops.emplace_back(*schema, *provider, data, data, entries);
         if (!schema->quantised_cache) continue;
         for (DataType cache : {DataType::kInt8, DataType::kUInt8, DataType::kFloat8, DataType::kFloat8Fnuz}) {
-          ops.emplace_back(*schema, *provider, data, cache);
+          ops.emplace_back(*schema, *provider, data, cache, entries);
         }
       }
     }
@@ -81,18 +83,38 @@ std::deque<CustomOp> ListOps() {
   return ops;
 }
 
-// Sessions point into a domain and may outlive their options, so each runtime's domain lasts as long as the process.
-OrtCustomOpDomain* DomainFor(const OrtApi* table) {
+// Empty if there is none.
+std::string ReadEntry(const Api& api, const OrtSessionOptions* options, const char* key) {
+  int present = 0;
+  api.Check(api.HasSessionConfigEntry(options, key, &present));
+  if (!present) return "";
+  return api.ReadText(
+      [&](char* buffer, size_t* size) { return api.GetSessionConfigEntry(options, key, buffer, size); });
+}
+
+// Before release 1.24 a kernel cannot ask for its session's entries, so they are read here and travel with the domain.
+SessionEntries ReadEntries(const Api& api, const OrtSessionOptions* options) {
+  return {ReadEntry(api, options, "ort_attention.isa"), ReadEntry(api, options, "ort_attention.tf32"),
+          ReadEntry(api, options, "ort_attention.fast_math")};
+}
+
+// Sessions point into a domain and may outlive their options, so each domain lasts as long as the process.
+OrtCustomOpDomain* DomainFor(const OrtApi* table, const SessionEntries& entries) {
+  struct Domain {
+    std::deque<CustomOp> ops;
+    OrtCustomOpDomain* handle = nullptr;
+  };
   static std::mutex mutex;
-  static const auto& ops = *new std::deque<CustomOp>(ListOps());
-  static auto& domains = *new std::map<const OrtApi*, OrtCustomOpDomain*>;
+  static auto& domains = *new std::map<std::pair<const OrtApi*, SessionEntries>, Domain>;
   const std::lock_guard lock(mutex);
-  if (const auto found = domains.find(table); found != domains.end()) return found->second;
+  auto& [key, domain] = *domains.try_emplace({table, entries}).first;
+  if (domain.handle) return domain.handle;
   const Api api(table);
-  OrtCustomOpDomain* domain = nullptr;
-  api.Check(api.CreateCustomOpDomain(kDomain, &domain));
-  for (const CustomOp& op : ops) api.Check(api.CustomOpDomain_Add(domain, &op));
-  return domains[table] = domain;
+  OrtCustomOpDomain* handle = nullptr;
+  api.Check(api.CreateCustomOpDomain(kDomain, &handle));
+  domain.ops = ListOps(key.second);
+  for (const CustomOp& op : domain.ops) api.Check(api.CustomOpDomain_Add(handle, &op));
+  return domain.handle = handle;
 }
 
 OrtStatus* RefuseOldRuntime(const OrtApiBase* base) {
@@ -113,10 +135,8 @@ extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(O
   const Api api(table);
   return api.Guard("ort-attention", [&] {
     // A second registration on the same options would fail, but only later, when a session is created.
-    int registered = 0;
-    api.Check(api.HasSessionConfigEntry(options, kRegisteredKey, &registered));
-    if (registered) return;
-    api.Check(api.AddCustomOpDomain(options, DomainFor(table)));
+    if (!ReadEntry(api, options, kRegisteredKey).empty()) return;
+    api.Check(api.AddCustomOpDomain(options, DomainFor(table, ReadEntries(api, options))));
     api.Check(api.AddSessionConfigEntry(options, kRegisteredKey, "1"));
   });
 }

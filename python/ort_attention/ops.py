@@ -20,11 +20,29 @@ from ort_attention.runtime import sessions
 if TYPE_CHECKING:
     from torch import Tensor
 
-__all__ = ["group_query_attention", "opset", "paged_attention", "rotary_embedding", "sparse_attention"]
+__all__ = [
+    "add_norm",
+    "bias_activation",
+    "group_query_attention",
+    "opset",
+    "paged_attention",
+    "rotary_embedding",
+    "sparse_attention",
+    "varlen_attention",
+]
 
 opset = Opset(DOMAIN, OPSET)
 
-_FLOAT_ATTRIBUTES = ("scale", "softcap", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
+_FLOAT_ATTRIBUTES = (
+    "scale",
+    "softcap",
+    "qk_norm_epsilon",
+    "q_norm_epsilon",
+    "k_norm_epsilon",
+    "epsilon",
+    "weight_offset",
+    "alpha",
+)
 _Result = tuple[Sequence[Any], Any]  # an output's shape and its torch type
 
 
@@ -53,6 +71,30 @@ def paged_attention(query: Tensor, **arguments: Any) -> tuple[Tensor, ...]:
     caches = [_required(arguments, name) for name in ("key_cache", "value_cache")]
     results = [_output(query, arguments), *((cache.shape, cache.dtype) for cache in caches)]
     return _call("PagedAttention", {"query": query, **arguments}, results)
+
+
+def varlen_attention(query: Tensor, **arguments: Any) -> Tensor:
+    """Returns `output`. Give `total_sequence_length`, the padded length, as an integer."""
+    total = _on_host(_required(arguments, "total_sequence_length"), query)
+    inputs = {"query": query, **arguments, "total_sequence_length": total}
+    return _call("VarlenAttention", inputs, [_output(query, arguments)])[0]
+
+
+def add_norm(input: Tensor, **arguments: Any) -> tuple[Tensor, ...]:
+    """Returns `output` and `sum`."""
+    return _call("AddNorm", {"input": input, **arguments}, [(input.shape, input.dtype)] * 2)
+
+
+def bias_activation(input: Tensor, **arguments: Any) -> Tensor:
+    """Returns `output`."""
+    channels = input.shape[-1] // 2 if arguments.get("gated") else input.shape[-1]
+    return _call("BiasActivation", {"input": input, **arguments}, [([*input.shape[:-1], channels], input.dtype)])[0]
+
+
+def _on_host(length: Any, like: Tensor) -> Tensor:
+    import torch
+
+    return torch.scalar_tensor(length, dtype=torch.int32, device=like.device)
 
 
 def _required(arguments: dict[str, Any], name: str) -> Any:
@@ -92,7 +134,7 @@ def _contiguous(op_type: str, query: Tensor, arguments: dict[str, Any]) -> tuple
             results.append(([*past.shape[:2], rows, past.shape[3]], past.dtype))
     if arguments.get("qk_output"):
         results.append(([query.shape[0], arguments["num_heads"], query.shape[1], total], query.dtype))
-    total = torch.scalar_tensor(total, dtype=torch.int32, device=query.device)
+    total = _on_host(total, query)
     return _call(op_type, {"query": query, **arguments, "total_sequence_length": total}, results)
 
 

@@ -12,7 +12,7 @@ WAVE_SIZES = {"gfx90a": 64, "gfx940": 64, "gfx1030": 32}
 FAMILIES = {
     "MfmaAttention",
     "PortableAttention",
-    *(f"{x}Kernel" for x in ("Merge", "Prepare", "Rotary", "Copy", "Widen")),
+    *(f"{x}Kernel" for x in ("Merge", "Prepare", "Rotary", "Copy", "Dequantise")),
 }
 
 pytestmark = [
@@ -44,7 +44,7 @@ def test_no_kernel_spills_or_outgrows_the_lds(architecture, code_objects):
     limits = {"sgpr_spill_count": 0, "vgpr_spill_count": 0, "private_segment_fixed_size": 0}
     limits["group_segment_fixed_size"] = 64 << 10
     excess = [f"{k['name']} {field} {k[field]}" for k in kernels for field in limits if int(k[field]) > limits[field]]
-    assert not excess, "\n".join(["See Reread in gpu/amd/hip.h for spills of scalar registers.", *excess])
+    assert not excess, "\n".join(["See Reread in gpu/common/hip.h for spills of scalar registers.", *excess])
     assert {int(kernel["wavefront_size"]) for kernel in kernels} == {WAVE_SIZES[architecture]}
 
 

@@ -89,8 +89,10 @@ class ReplayedCall final : public Node, public Call, public Scratch, public Thre
   Scratch& scratch() override { return *this; }
   bool CanReadValues() const override { return true; }
   size_t MemoryBytes() const override { return SIZE_MAX; }
-  void Attend(const AttentionPlan& plan) override { cpu::SelectKernels().attention(plan, *this, *this); }
-  void Rotate(const RotaryProblem& problem) override { cpu::SelectKernels().rotary(problem, *this, *this); }
+  void Attend(const AttentionPlan& plan) override { kernels_.attention(plan, /*fast_math=*/false, *this, *this); }
+  void Rotate(const RotaryProblem& problem) override { kernels_.rotary(problem, *this, *this); }
+  void Normalise(const NormProblem& problem) override { kernels_.norm(problem, *this); }
+  void Activate(const ActivationProblem& problem) override { kernels_.activation(problem, *this); }
   void Copy(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
 
   // Filled with NaN, so that a kernel that counts on zeros fails.
@@ -107,6 +109,7 @@ class ReplayedCall final : public Node, public Call, public Scratch, public Thre
     for (std::thread& thread : threads) thread.join();
   }
 
+  const cpu::Kernels& kernels_ = cpu::SelectKernels(SessionEntries().Isa());
   const std::string name_;
   const OperatorSchema* schema_ = nullptr;
   std::map<std::string, std::string> attributes_;

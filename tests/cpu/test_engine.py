@@ -12,21 +12,21 @@ from tests.ops.call import ROTARY, Call
 from tests.ops.inputs import Attention, prepared
 
 FLOAT32_TARGETS = [target for target in CPU_TARGETS if target.dtype == np.float32]
-# Decode walks its keys in strands, and sizes its tiles by the bytes of a token.
-STRAND_CASES = [
-    Attention("every_way_for_strands_to_end", past=tuple(range(1, 150, 3)), heads=2, kv_heads=1, head_size=256),
-    Attention("strands_emptied_by_padding", past=(900, 333, 70), mask="right", causal=False, bias="random"),
-    Attention("strands_emptied_by_a_layout", past=(1500, 90), block=5, pattern="random", mask="holes"),
-    Attention("strands_begin_inside_pages", past=(700, 123), page=16, window=203, head_size=8),
-    Attention("one_key_from_each_strand", past=(70, 2), heads=12, kv_heads=12, head_size=512, page=16),
+# Decode walks its keys in streams, and sizes its tiles by the bytes of a token.
+STREAM_CASES = [
+    Attention("every_way_for_streams_to_end", past=tuple(range(1, 150, 3)), heads=2, kv_heads=1, head_size=256),
+    Attention("streams_emptied_by_padding", past=(900, 333, 70), mask="right", causal=False, bias="random"),
+    Attention("streams_emptied_by_a_layout", past=(1500, 90), block=5, pattern="random", mask="holes"),
+    Attention("streams_begin_inside_pages", past=(700, 123), page=16, window=203, head_size=8),
+    Attention("one_key_from_each_stream", past=(70, 2), heads=12, kv_heads=12, head_size=512, page=16),
     Attention("heads_shared_between_tasks", new=3, past=(90,), heads=50, kv_heads=50, head_size=16, page=16),
     Attention("last_bundle_of_each_head", past=(300,), heads=21, kv_heads=3, head_size=44, page=32),
 ]
 
 
 @on(CPU_TARGETS)
-@pytest.mark.parametrize("case", STRAND_CASES, ids=lambda case: case.name)
-def test_strands_visit_each_key_once(case, target):
+@pytest.mark.parametrize("case", STREAM_CASES, ids=lambda case: case.name)
+def test_streams_visit_each_key_once(case, target):
     target.check(*prepared(case, target.dtype), label=case.name)
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tests.ops.inputs import Attention, Case, Rotary
+from tests.ops.rowwise import Activation, Norm
+from tests.ops.varlen import Varlen
 
 INT_MAX, INT_MIN = 2**31 - 1, -(2**31)
 
@@ -23,6 +25,10 @@ LONG_SPARSE = replace(SPARSE, new=150)
 PAGED = Attention("paged", new=3, past=(40, 20), page=16, rotary=0, poison=False)
 LONG_PAGED = replace(PAGED, new=150)
 SLOTS = replace(PAGED, slot_mapping=True)
+MASKS = replace(CHUNK, ranges="chunks", segments="runs", bias="relative", qkv_bias=True)
+VARLEN = Varlen("varlen", new=9, real=(4, 6), padding="holes", left=3, bias="relative", batch_axis=False)
+NORM = Norm("norm", shape=(2, 5, 24), returns_sum=True)
+GATED = Activation("gated", shape=(3, 16), gated=1)
 
 
 def setting(name, index, value):
@@ -127,7 +133,7 @@ REFUSED = {
     "token_tables_tokens": _shape(CHUNK, "cos_cache sin_cache", 2, 4, 32),
     "position_ids_shape": _shape(OPTIONS, "position_ids", 2, 4),
     "bias_keys": _shape(OPTIONS, "attention_bias", 2, 4, 3, 22),
-    "bias_queries_do_not_broadcast": _shape(OPTIONS, "attention_bias", 2, 4, 1, 23),
+    "bias_queries": _shape(OPTIONS, "attention_bias", 2, 4, 2, 23),
     "bias_heads": _shape(OPTIONS, "attention_bias", 2, 2, 3, 23),
     "bias_bool": Bad(OPTIONS, typed("attention_bias", bool), "attention_bias|type|bool"),
     "sinks_count": _shape(OPTIONS, "head_sink", 2),
@@ -163,6 +169,29 @@ REFUSED = {
     "paged_metadata_negative": Bad(PAGED, setting("attention_metadata", 1, -4), "attention_metadata|negative|-4"),
     "paged_latent": Bad(PAGED, attributes(kv_cache_layout="LATENT"), "kv_cache_layout|LATENT|not supported"),
     "paged_float4": Bad(PAGED, attributes(k_cache_dtype="float4e2m1"), "k_cache_dtype|float4e2m1|not supported"),
+    "starts_count": _shape(MASKS, "key_starts", 2, 4),
+    "ends_float": Bad(MASKS, typed("key_ends", np.float32), "key_ends|int32|float32"),
+    "query_segments_alone": Bad(MASKS, without("key_segments"), "key_segments|absent"),
+    "key_segments_too_narrow": _shape(MASKS, "key_segments", 2, 22),
+    "segment_types_differ": Bad(MASKS, typed("key_segments", np.int32), "key_segments|int64|int32"),
+    "union_without_segments": Bad(CHUNK, attributes(segment_union=1), "query_segments|required|segment_union"),
+    "relative_bias_width": _shape(MASKS, "relative_bias", 4, 24),
+    "two_biases": Bad(MASKS, lambda c: c.with_inputs(attention_bias=c.inputs["key"]), "attention_bias|absent"),
+    "projection_bias_width": _shape(MASKS, "qkv_bias", 256),
+    "sliding_with_a_left_window": Bad(SLIDING, attributes(left_window_size=2), "sliding_window_cache|left_window_size"),
+    "mask_narrower_than_the_keys": Bad(
+        replace(CHUNK, cache="separate"), attributes(exact_total=1), "attention mask|26 rows|3 new tokens|23"
+    ),
+    "varlen_batch_of_two": _shape(VARLEN, "query", 2, 5, 256),
+    "varlen_positions_count": _shape(VARLEN, "token_positions", 9),
+    "varlen_relative_bias_width": _shape(VARLEN, "relative_bias", 4, 18),
+    "norm_scalar": _shape(NORM, "input"),
+    "norm_residual_rows": _shape(NORM, "residual", 2, 1, 24),
+    "norm_weight_width": _shape(NORM, "weight", 23),
+    "norm_epsilon": Bad(NORM, attributes(epsilon=-1.0), "epsilon|negative|-1"),
+    "unknown_activation": Bad(GATED, attributes(activation="mish"), "activation|gelu|mish"),
+    "gated_odd_width": Bad(GATED, lambda c: c.with_inputs(input=c.inputs["input"][:, 1:], bias=None), "input|even|15"),
+    "gated_with_up": Bad(GATED, lambda c: c.with_inputs(up=c.inputs["input"]), "up|absent|gated"),
 }
 
 at = np.s_
@@ -221,12 +250,31 @@ BAD_VALUES = {
             "slot": _value(replace(case, slot_mapping=True), "slot_mapping", 1, 99999, at[1,], second),
         }.items()
     },
+    **{
+        f"mask_holds_2_{_size(case)}": Bad(
+            replace(case, mask="ones"),
+            lambda call: setting("key_mask", (1, 4), 2)(call).with_attributes(binary_key_mask=1),
+            "key_mask|only 0 and 1|2",
+            at[1,],
+            at[0,],
+        )
+        for case in (CHUNK, LONG_CHUNK, replace(LONG_CHUNK, head_size=128))
+    },
+    **{
+        f"varlen_running_sum_{tokens}_tokens_of_{size}": _value(
+            Varlen("varlen", new=tokens, real=(tokens, tokens), head_size=size, batch_axis=False),
+            *("cumulative_sequence_length", 2, 9999, at[tokens:,], at[:tokens,]),
+        )
+        for tokens, size in ((3, 64), (150, 64), (150, 128))
+    },
 }
 
 # A GPU cannot tell these from valid values without reading them on the host.
 REFUSED_ON_THE_HOST = {
     # Its first tokens are valid, and a GPU rotates them from the new start.
     "rotary_start_10": _value(START, "position_ids", 0, 10, at[:, -1]),
+    "positions_do_not_rise": Bad(VARLEN, setting("token_positions", 1, -1), "token_positions[1]|rise|-1"),
+    "position_past_the_padding": Bad(VARLEN, setting("token_positions", 9, 9), "token_positions[9]|below|9"),
     "scale_zero": Bad(INT8, setting("k_scale", 0, 0), "k_scale|positive|0"),
     "scale_nan": Bad(INT8, setting("v_scale", (0, 1, 0, 3), np.nan), "v_scale|finite|nan"),
     "sparse_first_offset": Bad(SPARSE, setting("block_row_indices", (1, 0), 1), "block_row_indices|must be 0|1"),

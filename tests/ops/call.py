@@ -7,6 +7,7 @@ from onnx import helper
 
 DOMAIN = "ai.ort_attention"
 ROTARY, GQA, SPARSE, PAGED = "RotaryEmbedding", "GroupQueryAttention", "SparseAttention", "PagedAttention"
+VARLEN, NORM, ACTIVATION = "VarlenAttention", "AddNorm", "BiasActivation"
 
 # Spelled out rather than asked of the library: saved models depend on this order.
 INPUTS = {
@@ -14,7 +15,8 @@ INPUTS = {
     GQA: (
         *("query", "key", "value", "past_key", "past_value", "seqlens_k", "total_sequence_length", "cos_cache"),
         *("sin_cache", "position_ids", "attention_bias", "head_sink", "k_scale", "v_scale", "q_norm_weight"),
-        *("k_norm_weight", "query_seqlens", "key_mask"),
+        *("k_norm_weight", "query_seqlens", "key_mask", "key_starts", "key_ends", "query_segments", "key_segments"),
+        *("relative_bias", "qkv_bias"),
     ),
     SPARSE: (
         *("query", "key", "value", "past_key", "past_value", "block_row_indices", "block_col_indices"),
@@ -25,13 +27,25 @@ INPUTS = {
         *("block_table", "cos_cache", "sin_cache", "slot_mapping", "head_sink", "q_norm_weight", "k_norm_weight"),
         *("k_scale", "v_scale", "attention_metadata"),
     ),
+    VARLEN: (
+        *("query", "key", "value", "cumulative_sequence_length", "total_sequence_length", "token_positions"),
+        *("cos_cache", "sin_cache", "attention_bias", "head_sink", "q_norm_weight", "k_norm_weight", "key_mask"),
+        *("key_starts", "key_ends", "query_segments", "key_segments", "relative_bias", "qkv_bias"),
+    ),
+    NORM: ("input", "residual", "bias", "weight", "shift"),
+    ACTIVATION: ("input", "bias", "up"),
 }
 OUTPUTS = {
     ROTARY: ("output", "key_output"),
     GQA: ("output", "present_key", "present_value", "output_qk"),
     SPARSE: ("output", "present_key", "present_value"),
     PAGED: ("output", "key_cache_out", "value_cache_out"),
+    VARLEN: ("output",),
+    NORM: ("output", "sum"),
+    ACTIVATION: ("output",),
 }
+# The inputs of VarlenAttention that are packed like its tokens.
+PER_TOKEN = ("query", "key", "value", "key_mask", "key_starts", "key_ends", "query_segments", "key_segments")
 HOST_INPUTS = ("total_sequence_length", "attention_metadata")
 CACHE_INPUT = {
     "present_key": "past_key",

@@ -5,6 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from tests.ops.inputs import CACHE_TYPES, Attention, Rotary
+from tests.ops.rowwise import Activation, Norm
+from tests.ops.varlen import Varlen
 
 ROTARY_CASES = [
     Rotary("ids_3d", smoke=True),
@@ -190,6 +192,96 @@ OPTION_CASES = [
     Attention("sliding_only_read", past=(200, 7), window=32, cache="sliding", new_keys=0),
 ]
 
+ENCODER = Attention("encoder", new=333, past=(0, 0), cache="none", causal=False, heads=2)
+MASK_CASES = [
+    *cross("two_sided_window", ENCODER, CHUNK, DRAFT, causal=False, left=64, right=64, smoke=(ENCODER,)),
+    *cross("left_window_alone", ENCODER, DECODE, causal=False, left=0),
+    *cross("right_window_alone", ENCODER, causal=False, right=7, mask="holes"),
+    *cross("left_and_local_window", PROMPT, left=20, window=90, right=5),
+    *cross("bidirectional_prefix", PROMPT, CHUNK, causal=False, ranges="prefix", smoke=(CHUNK,)),
+    *cross("streaming_chunks", ENCODER, DRAFT, causal=False, ranges="chunks", shared_masks=True),
+    *cross("key_starts", CHUNK, DECODE, ranges="starts", mask="left", smoke=(DECODE,)),
+    *cross("ranges_in_no_order", ENCODER, CHUNK, DRAFT, ranges="random"),
+    *everywhere("documents", segments="runs", smoke=(PROMPT,)),
+    *cross("image_windows", ENCODER, segments="runs", mask_type=np.int32, head_size=80, shared_masks=True),
+    *cross("segments_with_gaps", ENCODER, CHUNK, DECODE, segments="scattered", smoke=(CHUNK,)),
+    *cross("image_blocks", PROMPT, CHUNK, DRAFT, segments="images", window=40, mask="left"),
+    *cross("image_blocks_with_gaps", PROMPT, DRAFT, segments="scattered_images", window=9, smoke=(DRAFT,)),
+    *cross("segments_weights_out", DRAFT, segments="scattered", qk_output=2),
+    *cross("segments_int8", CHUNK, DECODE, segments="images", window=30, quantised="int8"),
+    *cross("relative_bias", ENCODER, CHUNK, DECODE, DRAFT, bias="relative", smoke=(ENCODER, DRAFT)),
+    *cross("relative_bias_total_is_capacity", DRAFT, bias="relative", bias_broadcast="h", total_is_capacity=True),
+    *cross("relative_bias_own_keys", ENCODER, bias="relative", new_keys=70),
+    *cross("bias_for_each_key", PROMPT, CHUNK, DRAFT, bias="random", bias_broadcast="q"),
+    *cross("projection_bias", ENCODER, CHUNK, DECODE, qkv_bias=True, packed=True, smoke=(ENCODER,)),
+    *cross("projection_bias_separate", ENCODER, qkv_bias=True, heads=6, value_head_size=40, mask="all"),
+    *cross("projection_bias_sinks", ENCODER, qkv_bias=True, sinks="heads"),
+    *cross("projection_bias_rotary", ENCODER, DRAFT, qkv_bias=True, rotary=0),
+    Attention("projection_bias_few_queries", new=3, new_keys=900, cache="none", causal=False, qkv_bias=True),
+    # A short tail of keys, and rows that leave warps idle.
+    *(
+        replace(ENCODER, name=f"encoder_{tokens}_head_size_{size}", new=tokens, head_size=size, packed=True)
+        for tokens, size in ((9, 32), (65, 32), (77, 40), (144, 48), (160, 64), (257, 72), (128, 80), (530, 24))
+    ),
+]
+
+TEXTS = Varlen("texts", new=200, real=(200, 0, 1, 77, 130, 16), heads=2, packed=True)
+WORDS = Varlen("words", new=256, real=(3, 7, 1, 0, 12, 5), heads=6, kv_heads=6, head_size=32)
+LONG_HEADS = replace(TEXTS, name="long_heads", head_size=128, heads=4)
+VARLEN_CASES = [
+    *cross("plain", TEXTS, WORDS, LONG_HEADS, smoke=(TEXTS, WORDS)),
+    *cross("no_batch_axis", TEXTS, batch_axis=False, packed=False, value_head_size=40),
+    *cross("causal", TEXTS, WORDS, LONG_HEADS, causal=True),
+    *cross("projection_bias", TEXTS, WORDS, LONG_HEADS, qkv_bias=True),
+    *cross("rotary_norm", TEXTS, WORDS, LONG_HEADS, rotary=0, positions="tables", norm=True, causal=True),
+    *cross("rotary_by_column", TEXTS, WORDS, rotary=16, padding="holes", qkv_bias=True, smoke=(TEXTS,)),
+    *cross("kept_rows_are_no_keys", TEXTS, WORDS, LONG_HEADS, mask="holes"),
+    *cross("softcap_sinks", TEXTS, softcap=3.0, sinks="heads"),
+    *cross("misaligned", TEXTS, misaligned=True, head_size=20),
+    *(
+        case
+        for padding in ("right", "left", "holes")
+        for case in (
+            *cross(f"window_{padding}", TEXTS, WORDS, padding=padding, left=20, right=30),
+            *cross(f"bias_{padding}", TEXTS, WORDS, padding=padding, bias="random"),
+            *cross(f"relative_bias_{padding}", TEXTS, LONG_HEADS, padding=padding, bias="relative"),
+        )
+    ),
+    *cross("causal_window_holes", LONG_HEADS, padding="holes", causal=True, window=50),
+    *cross("ranges", TEXTS, padding="holes", ranges="chunks", smoke=(TEXTS,)),
+    *cross("segments", TEXTS, WORDS, padding="left", segments="scattered"),
+    Varlen("one_full_entry", new=300, real=(300,), columns=True, bias="random", bias_broadcast="q"),
+    Varlen("many_short_entries", new=40, real=tuple(range(40)), head_size=32),
+    Varlen("no_tokens", new=4, real=(0, 0)),
+]
+
+ROWWISE_CASES = [
+    Norm("layer_norm", smoke=True),
+    Norm("layer_norm_alone", residual=None, per_channel=""),
+    Norm("pre_norm", shape=(3, 1024), returns_sum=True),
+    Norm("rms_norm", shape=(1, 1, 4096), rms=True, per_channel="weight", returns_sum=True),
+    Norm("rms_norm_one_plus_weight", rms=True, per_channel="weight", weight_offset=1.0),
+    Norm("residual_shared_by_entries", residual=(1, 5, 384)),
+    Norm("residual_of_lower_rank", shape=(2, 3, 4, 96), residual=(4, 96)),
+    Norm("mean_far_from_zero", mean=100.0),
+    Norm("many_rows", shape=(700, 768)),
+    Norm("norm_misaligned", misaligned=True, returns_sum=True, smoke=True),
+    Norm("norm_of_no_rows", shape=(1, 0, 64)),
+    *(Norm(f"norm_of_{n}", shape=(3, n), returns_sum=n > 99) for n in (1, 7, 40, 333, 2056, 8200, 40_000)),
+    *(
+        Activation(name, activation=name, smoke=name == "gelu")
+        for name in ("gelu", "gelu_tanh", "silu", "relu", "identity")
+    ),
+    *(Activation(f"{name}_far_out", activation=name, deviation=300.0) for name in ("gelu", "gelu_tanh", "silu")),
+    Activation("quick_gelu", activation="silu", alpha=1.702, bias=False),
+    Activation("gate_then_up", activation="silu", gated=1),
+    Activation("up_then_gate", gated=2, shape=(5, 42), smoke=True),
+    Activation("separate_up", activation="gelu_tanh", up=True, bias=False, shape=(100, 1000)),
+    Activation("activation_of_one_row", shape=(33,)),
+    Activation("activation_misaligned", misaligned=True),
+    Activation("activation_of_no_rows", shape=(0, 8), gated=1),
+]
+
 QUANTISED_CASES = [
     *(
         case
@@ -298,6 +390,9 @@ CASES = {
         "quantised": QUANTISED_CASES,
         "sparse": SPARSE_CASES,
         "paged": PAGED_CASES,
+        "masks": MASK_CASES,
+        "varlen": VARLEN_CASES,
+        "rowwise": ROWWISE_CASES,
     }.items()
     for case in cases
 }

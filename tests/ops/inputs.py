@@ -119,9 +119,15 @@ class Attention(Case):
     drift: tuple | None = None  # added to the scores, from the first key to the last
     causal: bool = True
     window: int = -1
+    left: int | None = None  # left_window_size
+    right: int | None = None
+    ranges: str | None = None  # prefix, chunks, random, starts
+    segments: str | None = None  # runs, scattered; images, scattered_images: they add to the visible keys
+    shared_masks: bool = False  # ranges and segments broadcast over the batch
+    qkv_bias: bool = False
     softcap: float | None = None
-    bias: str | None = None  # random, infinite, lowest, lowest_rows
-    bias_broadcast: str = ""  # "b" over the batch, "h" over heads
+    bias: str | None = None  # random, infinite, lowest, relative
+    bias_broadcast: str = ""  # "b" over the batch, "h" over heads, "q" over queries
     sinks: str | None = None  # heads, smooth
     mask: str | None = None  # left, right, holes, ones, all
     mask_type: type = np.int64
@@ -195,6 +201,9 @@ class Attention(Case):
             "softcap": self.softcap,
             "is_causal" if self.page else "causal": None if self.causal else 0,
             "local_window_size": None if self.window == -1 else self.window,
+            "left_window_size": self.left,
+            "right_window_size": self.right,
+            "segment_union": 1 if "images" in (self.segments or "") else None,
             "sliding_window_cache": 1 if self.cache.startswith("sliding") else None,
             "do_rotary": None if self.rotary is None else 1,
             "rotary_interleaved": 1 if self.interleaved else None,
@@ -265,15 +274,46 @@ class Attention(Case):
             inputs["k_norm_weight"] = draw.normal(self.head_size, mean=1, deviation=0.2)
         if self.sinks == "heads":
             inputs["head_sink"] = draw.normal(self.heads, mean=3, deviation=3)
-        if self.bias:
+        if self.bias == "relative":
+            heads = 1 if "h" in self.bias_broadcast else self.heads
+            inputs["relative_bias"] = draw.normal(heads, self.new + self.total - 1)
+        elif self.bias:
             inputs["attention_bias"] = self._bias(draw)
         if self.mask:
             inputs["key_mask"] = self._key_mask(draw)
-        return inputs
+        if self.qkv_bias:
+            keys = self.kv_heads * (self._channels("k") + self._channels("v"))
+            inputs["qkv_bias"] = draw.normal(self.heads * self.head_size + keys, deviation=0.5)
+        masks = (self._ranges(draw.rng) if self.ranges else {}) | (self._segments(draw.rng) if self.segments else {})
+        return inputs | {name: x[:1] if self.shared_masks else x for name, x in masks.items()}
+
+    def _query_positions(self):
+        return np.minimum(np.array(self.past)[:, None] + np.arange(self.new), self.total - 1)
+
+    def _ranges(self, rng):
+        position = self._query_positions()
+        ranges = {
+            "prefix": {"key_ends": np.maximum(position + 1, rng.integers(self.total, size=(self.batch, 1)))},
+            "starts": {"key_starts": position // 50 * 50},
+            "chunks": {"key_starts": (position // 24 - 3) * 24, "key_ends": (position // 24 + 1) * 24},
+            "random": {name: rng.integers(-9, self.total + 9, position.shape) for name in ("key_starts", "key_ends")},
+        }[self.ranges]
+        return {name: x.astype(np.int32) for name, x in ranges.items()}
+
+    def _segments(self, rng):
+        shape = self.batch, self.total + self.spare
+        keys = rng.integers(4, size=shape) if "scattered" in self.segments else (rng.random(shape) < 0.012).cumsum(1)
+        queries = np.take_along_axis(keys, self._query_positions(), axis=1)
+        if "images" in self.segments:  # every other run is text
+            queries, keys = np.where(queries % 2, queries, -1), np.where(keys % 2, keys, -2)
+        # In int64, ids that differ only in their high bits.
+        ids = {"query_segments": queries, "key_segments": keys}
+        return {name: x << 32 if self.mask_type == np.int64 else x.astype(np.int32) for name, x in ids.items()}
 
     def _bias(self, draw):
         batch = 1 if "b" in self.bias_broadcast else self.batch
         bias = draw.normal(batch, 1 if "h" in self.bias_broadcast else self.heads, self.new, self.total)
+        bias = bias[:, :, :1].copy() if "q" in self.bias_broadcast else bias
         if self.bias == "random":
             return bias
         hidden = draw.rng.random(bias.shape) < 0.3
@@ -364,6 +404,10 @@ def _poison_unseen(call):
     x, kv_heads = call.inputs, call.attributes["kv_num_heads"]
     caches = [x[CACHE_INPUT[name]] for name in OUTPUTS[call.op][1:3] if CACHE_INPUT[name] in x]
     caches = [cache if call.op == PAGED else cache.swapaxes(1, 2) for cache in caches]  # [block, row, head, channel]
+    # A key that only ranges or segments hide must be a number, and segments that add keys undo the window.
+    undone = ("local_window_size", "left_window_size") if call.attributes.get("segment_union") else ()
+    call = call.with_inputs(key_starts=None, key_ends=None, query_segments=None)
+    call = call.with_attributes(**dict.fromkeys(undone))
     needed = np.zeros(caches[0].shape[:3], bool) if caches else None
     for entry in reference.entries(call):
         seen = (

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tests.ops.inputs import CACHE_TYPES, Attention, Rotary
+from tests.ops.varlen import Varlen
 
 HEAD_SIZES = (1, 2, 7, 16, 20, 32, 48, 64, 64, 64, 64, 80, 96, 128, 128, 128, 128, 130, 192, 256)
 
@@ -114,6 +115,40 @@ def _grouped_query(dice, name):
     )
 
 
+def _mask_options(dice, case):
+    """Those that GroupQueryAttention and VarlenAttention share."""
+    return replace(
+        case,
+        left=dice.maybe(0.3, dice.length(150)),
+        right=dice.maybe(0.3, dice.length(150)),
+        ranges=dice.maybe(0.3, "prefix", "starts", "chunks", "random"),
+        segments=dice.maybe(0.4, "runs", "scattered", "images", "scattered_images"),
+        shared_masks=dice.chance(0.3),
+        bias=dice.maybe(0.4, "random", "relative"),
+        bias_broadcast=dice.pick("", "b", "h", "q", "bhq"),
+        qkv_bias=not case.quantised and dice.chance(0.3),
+    )
+
+
+def _masks(dice, name):
+    case = _grouped_query(dice, name)
+    masked = _mask_options(dice, case)
+    return replace(masked, left=None, segments=None) if case.cache.startswith("sliding") else masked
+
+
+def _varlen(dice, name):
+    case = _mask_options(dice, replace(_score_options(dice, _shape(dice, name)), quantised=None))
+    return replace(
+        Varlen(**vars(case)),
+        real=tuple(dice.randint(0, case.new) for _ in range(dice.randint(1, 5))),
+        window=case.window if case.causal else -1,
+        padding=dice.pick("right", "left", "holes"),
+        positions=dice.maybe(0.5, "tables"),
+        mask=dice.maybe(0.2, "holes"),
+        batch_axis=dice.chance(0.5),
+    )
+
+
 def _sparse(dice, name):
     case = _right_padding(dice, _shape(dice, name))
     return replace(
@@ -161,7 +196,14 @@ def _rotary(dice, name):
     )
 
 
-_FAMILIES = {"gqa": (_grouped_query, 200), "sparse": (_sparse, 50), "paged": (_paged, 60), "rotary": (_rotary, 40)}
+_FAMILIES = {
+    "gqa": (_grouped_query, 200),
+    "sparse": (_sparse, 50),
+    "paged": (_paged, 60),
+    "rotary": (_rotary, 40),
+    "masks": (_masks, 50),
+    "varlen": (_varlen, 40),
+}
 
 
 def make_mix(name):

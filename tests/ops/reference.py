@@ -1,12 +1,12 @@
-"""The float64 reference for all four operators. It shares nothing with the library but docs/operators.md."""
+"""The float64 reference for every operator. It shares nothing with the library but docs/operators.md."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from tests.ops import codes
-from tests.ops.call import CACHE_INPUT, OUTPUTS, PAGED, ROTARY, SPARSE
+from tests.ops import codes, rowwise_reference
+from tests.ops.call import ACTIVATION, CACHE_INPUT, GQA, NORM, OUTPUTS, PAGED, PER_TOKEN, ROTARY, SPARSE, VARLEN
 
 
 class Expected(NamedTuple):
@@ -18,7 +18,49 @@ class Expected(NamedTuple):
 
 def evaluate(call, stored=None):
     """The outputs by name. With `stored`, attention reads those cache outputs in place of the reference's own."""
+    if call.op in (NORM, ACTIVATION):
+        results = (rowwise_reference.add_norm if call.op == NORM else rowwise_reference.bias_activation)(call)
+        return {name: Expected(*results[name]) for name in call.outputs}
+    if call.op == VARLEN:
+        return _varlen(call)
+    if "qkv_bias" in call.inputs:
+        return _with_projection_bias(call, stored)
     return _rotary_embedding(call) if call.op == ROTARY else _attention(call, stored)
+
+
+def _varlen(call):
+    """It is GroupQueryAttention on the padded batch."""
+    x, bounds = call.inputs, call.inputs["cumulative_sequence_length"]
+    batch, length, tokens = len(bounds) - 1, x["total_sequence_length"].item(), bounds[-1]
+    entry = np.repeat(np.arange(batch), np.diff(bounds))
+    column = x["token_positions"].ravel() if "token_positions" in x else np.arange(tokens) - bounds[entry]
+
+    def pad(packed, *channels):
+        padded = np.zeros((batch, length, *channels), packed.dtype)
+        padded[entry, column] = packed.reshape(tokens, *channels)
+        return padded
+
+    inputs = {"key_mask": pad(np.ones(tokens, bool)), "seqlens_k": np.full(batch, length - 1)}
+    for name, array in x.items():
+        if name in PER_TOKEN[:3] or (name.endswith("_cache") and array.ndim == 3):
+            inputs[name] = pad(array, array.shape[-1])
+        elif name in PER_TOKEN:
+            inputs[name] = pad(array)
+    output = evaluate(replace(call.with_inputs(**inputs), op=GQA))["output"]
+    shape = (*x["query"].shape[:-1], output.value.shape[-1])
+    return {"output": Expected(*(part[entry, column].reshape(shape) for part in output[:2]), uses_products=True)}
+
+
+def _with_projection_bias(call, stored):
+    """A backend may round the operands before it adds their biases or after, so the sizes of both count."""
+    plain, start, sums = call.with_inputs(qkv_bias=None), 0, {}
+    for name in filter(call.inputs.__contains__, ("query", "key", "value")):
+        end = start + call.inputs[name].shape[-1]
+        sums[name] = (_float64(call, name) + _float64(call, "qkv_bias")[start:end]).astype(call.dtype)
+        start = end
+    result = _attention(plain.with_inputs(**sums), stored)
+    magnitude = np.maximum(result["output"].magnitude, _attention(plain, stored)["output"].magnitude)
+    return result | {"output": result["output"]._replace(magnitude=magnitude)}
 
 
 def _float64(call, name):
@@ -111,6 +153,21 @@ def visibility(call, entry):
         visible &= key <= position
     if (window := call.attributes.get("local_window_size", -1)) >= 0:
         visible &= key > position - window
+    if (left := call.attributes.get("left_window_size", -1)) >= 0:
+        visible &= key >= position - left
+    if (right := call.attributes.get("right_window_size", -1)) >= 0:
+        visible &= key <= position + right
+
+    def own(name, count):
+        return call.inputs[name][entry.index % len(call.inputs[name]), :count]
+
+    if "key_starts" in call.inputs:
+        visible &= key >= own("key_starts", entry.queries)[:, None]
+    if "key_ends" in call.inputs:
+        visible &= key < own("key_ends", entry.queries)[:, None]
+    if "query_segments" in call.inputs:
+        same = own("query_segments", entry.queries)[:, None] == own("key_segments", entry.keys)
+        visible = visible | same if call.attributes.get("segment_union") else visible & same
     if "key_mask" in call.inputs:
         visible &= call.inputs["key_mask"][entry.index, : entry.keys] != 0
     if call.op != SPARSE:
@@ -251,6 +308,9 @@ def _attend(call, entry, head, q, k, v, visible):
         scores = cap * np.tanh(scores / cap)
     if (bias := call.inputs.get("attention_bias")) is not None:
         scores += bias[entry.index % len(bias), head % bias.shape[1], : entry.queries, : entry.keys].astype(np.float64)
+    if (bias := _float64(call, "relative_bias")) is not None:
+        distance = np.arange(entry.keys) - (entry.query_position + np.arange(entry.queries))[:, None]
+        scores += bias[head % len(bias)][distance + call.inputs["total_sequence_length"].item() - 1]
 
     masked = np.where(visible, scores, -np.inf)
     sink = _sink(call, head)

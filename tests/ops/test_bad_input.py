@@ -75,6 +75,10 @@ VALID = [
         "SPARSE",
         "PAGED",
         "SLOTS",
+        "MASKS",
+        "VARLEN",
+        "NORM",
+        "GATED",
     )
 ]
 ODD_INTEGERS = st.one_of(st.integers(-2, 70), st.sampled_from([INT_MIN, 2**30, INT_MAX - 1, INT_MAX]))
@@ -89,6 +93,8 @@ def spoiled(draw, call):
     )
     if kind == "attribute":
         return call.with_attributes(**{draw(st.sampled_from([*call.attributes, *ODD_ATTRIBUTES])): draw(ODD_INTEGERS)})
+    if kind == "drop" and len(call.inputs) == 1:
+        return call
     integers = [name for name, x in call.inputs.items() if x.dtype in (np.int32, np.int64) and x.size]
     name = draw(st.sampled_from(integers if kind == "value" and integers else list(call.inputs)[kind == "drop" :]))
     array = call.inputs[name].copy()

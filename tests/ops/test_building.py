@@ -7,9 +7,11 @@ import pytest
 
 from tests.ops import reference
 from tests.ops.backends import CPU
-from tests.ops.call import DOMAIN, GQA, PAGED, ROTARY, SPARSE
+from tests.ops.call import ACTIVATION, DOMAIN, GQA, NORM, PAGED, ROTARY, SPARSE, VARLEN
 from tests.ops.inputs import Attention, Rotary, prepared
+from tests.ops.rowwise import Activation, Norm
 from tests.ops.tolerance import BF16, FP32, assert_matches
+from tests.ops.varlen import Varlen
 
 onnxscript = pytest.importorskip("onnxscript")
 ops = pytest.importorskip("ort_attention.ops")
@@ -19,6 +21,9 @@ FUNCTIONS = {
     GQA: ops.group_query_attention,
     SPARSE: ops.sparse_attention,
     PAGED: ops.paged_attention,
+    VARLEN: lambda **arguments: [ops.varlen_attention(**arguments)],
+    NORM: ops.add_norm,
+    ACTIVATION: lambda **arguments: [ops.bias_activation(**arguments)],
 }
 STEP = Attention("gqa", new=3, past=(20, 20), cache="growing", rotary=0, mask="left", poison=False)
 CASES = [
@@ -27,6 +32,10 @@ CASES = [
     Attention("packed_without_past", new=5, cache="no_past", packed=True, qk_output=2, poison=False),
     replace(STEP, name="sparse", block=16, mask=None, cache="separate"),
     replace(STEP, name="paged", page=16, mask=None, cache="separate", quantised="int8", rotary=None),
+    replace(STEP, name="masks", ranges="chunks", segments="runs", bias="relative"),
+    Varlen("varlen", new=9, real=(4, 6), padding="holes", left=3),
+    Norm("norm", returns_sum=True),
+    Activation("activation", gated=1),
 ]
 
 

@@ -49,7 +49,7 @@ void AppendTokens(const AttentionProblem& p, int entry, int first) {
 void AppendToCache(const AttentionProblem& p, ThreadPool& pool) {
   if (!p.cache.append) return;
   const int64_t parts = CeilDiv(p.key_length, kTokensPerAppend), tasks = p.batch * parts;
-  const double tokens = p.lengths.first_tokens ? p.lengths.tokens : 1.0 * p.batch * p.key_length;
+  const double tokens = p.Tokens(p.key_length);
   const double bytes = tokens * p.kv_heads * RowBytes(p.type, p.head_size + p.value_head_size);
   ForEachTask(pool, CountWorkers(tasks, CyclesToMove(bytes)), tasks,
               [&](int, int64_t task) { AppendTokens(p, task / parts, task % parts * kTokensPerAppend); });

@@ -5,6 +5,6 @@
 namespace oa::cpu::OA_ISA {
 
 extern const IsaKernels kKernels;
-const IsaKernels kKernels{{RunAttention, RunRotary}, MultiplyAddInRegisters, ReadStreams};
+const IsaKernels kKernels{{RunAttention, RunRotary, RunNorm, RunActivation}, MultiplyAddInRegisters, ReadStreams};
 
 }  // namespace oa::cpu::OA_ISA

@@ -3,11 +3,14 @@
 
 #include "core/attention.h"
 #include "core/host.h"
+#include "core/rowwise.h"
 
 namespace oa::cpu::OA_ISA {
 
-void RunAttention(const AttentionPlan& plan, ThreadPool& pool, Scratch& scratch);
+void RunAttention(const AttentionPlan& plan, bool fast_math, ThreadPool& pool, Scratch& scratch);
 void RunRotary(const RotaryProblem& problem, ThreadPool& pool, Scratch& scratch);
+void RunNorm(const NormProblem& problem, ThreadPool& pool);
+void RunActivation(const ActivationProblem& problem, ThreadPool& pool);
 
 double MultiplyAddInRegisters(int64_t rounds);
 void ReadStreams(const char* from, size_t bytes, int streams);

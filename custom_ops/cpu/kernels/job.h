@@ -1,12 +1,13 @@
 // One task of the attention engine, as the two ways of multiplying its tiles see it.
 #pragma once
 
+#include "core/scoring.h"
 #include "cpu/kernels/rows.h"
 #include "cpu/key_tiles.h"
 
 namespace oa::cpu::OA_ISA {
 
-// A wide tile is cut into panels of this many vectors of query rows: as many as the registers can hold sums for.
+// A prefill tile is cut into panels of this many vectors of query rows: as many as the registers can hold sums for.
 inline constexpr int kPanelVectors = kRegisters / 8;
 inline constexpr int kPanelRows = kPanelVectors * kLanes;
 
@@ -27,19 +28,21 @@ struct Workspace {
   // For each row, padded to whole vectors with copies of the last.
   int* query;
   int* head;
-  int* begin;  // the row's VisibleKeys
+  int* begin;  // the row's Reach::some
   int* end;
+  BiasRow* bias_rows;
+  Reach* panel_reaches;  // of each kPanelRows rows together
 
   float* queries;  // [row, padded channel], after norm, rotation and the keys' scales
   Sums sums;
   KeyTile* key_tiles;  // the current one and the next
   char* walker;
-  float* scores;  // of a narrow tile, or of one panel, against one key tile
+  float* scores;  // of a decode tile, or of one panel, against one key tile
   float* bias;    // [lane, key]
 
-  float* lane_sums;  // narrow tiles only: [row, lane]
+  float* lane_sums;  // decode tiles only: [row, lane]
 
-  // Wide tiles only.
+  // Prefill tiles only.
   float* panel_queries;  // [panel, channel, row]
   float* panel_values;   // [panel, channel, row]
   float* packed_keys;    // [key, PackedStride]
@@ -55,6 +58,9 @@ struct Job {
   const Sequence sequence;
   const Workspace& memory;
   const int rows;  // of all the tile's KV heads
+  const bool fast_math;
+  Reach reach{};          // of all the rows together
+  bool has_gaps = false;  // some row's Reach has
 
   int query_stride() const { return PadToLanes(p.head_size); }
   int value_stride() const { return PadToLanes(p.value_head_size); }
@@ -84,8 +90,16 @@ struct Job {
   }
 
   OA_INLINE const char* BiasAt(int row, int position) const {
-    const int64_t offset = p.bias.Offset(task.tile.entry, memory.head[row], memory.query[row], p.lengths.total);
-    return ElementAt(p.bias.data, p.type, offset + position);
+    return ElementAt(p.scoring.bias.data, p.type, memory.bias_rows[row].At(p.columns, sequence, position));
+  }
+
+  // Calls hide(key) for each of `count` keys, at `position`, that lies in a gap of the row's Reach.
+  template <class Hide>
+  OA_INLINE void ForEachGap(int row, const int* position, int count, Hide hide) const {
+    const Reach own = ReachOf(p, sequence, task.tile.entry, memory.query[row]);
+    for (int key = 0; own.HasGaps() && key < count; ++key) {
+      if (!SeesKey(p.mask, sequence, task.tile.entry, memory.query[row], own, position[key])) hide(key);
+    }
   }
 
   // The bias of some rows at keys [first, first + count) of a tile, as floats, into `memory.bias`.
@@ -94,28 +108,31 @@ struct Job {
     WithDataFormat(p.type, [&](auto format) OA_INLINE_LAMBDA {
       using F = decltype(format);
       for (int row = 0; row < rows; ++row) {
-        const char* from = BiasAt(first_row + row, 0);
+        const bool scattered = memory.bias_rows[first_row + row].scattered;
+        const auto from = [&](int key) OA_INLINE_LAMBDA { return BiasAt(first_row + row, position[key]); };
         float* to = memory.bias + row * kScoreStride;
         ForEachVector(count, [&](int i, int n) OA_INLINE_LAMBDA {
-          if (position[i + n - 1] - position[i] == n - 1) return Store(to + i, Read<F>(from, position[i], n));
-          for (int key = i; key < i + n; ++key) to[key] = ReadOne<F>(from, position[key]);
+          if (!scattered && position[i + n - 1] - position[i] == n - 1) return Store(to + i, Read<F>(from(i), 0, n));
+          for (int key = i; key < i + n; ++key) to[key] = ReadOne<F>(from(key), 0);
         });
       }
     });
   }
 };
 
-OA_INLINE Vec Softcap(Vec score, float cap) { return Tanh(score * (1 / cap)) * cap; }
+struct VectorTanh {
+  OA_INLINE Vec operator()(Vec x) const { return Tanh(x); }
+};
 
 // What to subtract from scores before Exp. A row that has seen only -inf would otherwise get -inf + inf.
 // The difference is taken before any change of base, since a bias of the lowest float would overflow in one.
 OA_INLINE Vec Pivot(Vec max) { return max == -kInfinity ? Vec{} : max; }
 
 // Both take `queries` to `sums`.
-void AttendNarrow(const Job& job);
-void AttendWide(const Job& job);
+void AttendDecode(const Job& job);
+void AttendPrefill(const Job& job);
 
-// After AttendNarrow.
+// After AttendDecode.
 void WriteQk(const Job& job);
 
 // Saves a split's sums. The last to end gets true, and all of the tile's splits merged in its own `sums`.
@@ -123,7 +140,7 @@ bool MergeSplits(const Job& job, const Schedule& schedule, float* partials);
 size_t PartialFloats(const AttentionProblem& p, const Schedule& schedule);
 
 // The factor that turns a row's exp(score - max) into weights, the sink included.
-float WeightFactor(const Job& job, int row);
+float RowFactor(const Job& job, int row);
 void WriteOutput(const Job& job);
 
 }  // namespace oa::cpu::OA_ISA

@@ -7,7 +7,7 @@
 
 namespace oa::cpu::OA_ISA {
 
-// For wide tasks: the next key tile, row by row.
+// For prefill tasks: the next key tile, row by row.
 class Prefetcher {
  public:
   // The whole tile is on its way after `steps` calls of Step.
@@ -32,22 +32,22 @@ class Prefetcher {
   int row_ = 0;
 };
 
-// For narrow tasks: the keys or the values of a tile, at the pace of the arithmetic. It follows all the strands at
-// once, each in the order of addresses, which memory serves fastest: a strand's rows are adjacent, but for holes in a
+// For decode tasks: the keys or the values of a tile, at the pace of the arithmetic. It follows all the streams at
+// once, each in the order of addresses, which memory serves fastest: a stream's rows are adjacent, but for holes in a
 // key mask.
 class Lookahead {
  public:
-  static constexpr int kRoundBytes = kMaxStrands * kCacheLine;  // a line from each cursor
+  static constexpr int kRoundBytes = kMaxStreams * kCacheLine;  // a line from each cursor
 
   // It fetches `fetched` bytes for each `multiplied` bytes.
-  OA_INLINE Lookahead(int strands, int64_t fetched, int64_t multiplied)
-      : sharing_(kMaxStrands / strands), pace_(CeilDiv(kCacheLine * fetched, multiplied)) {}
+  OA_INLINE Lookahead(int streams, int64_t fetched, int64_t multiplied)
+      : sharing_(kMaxStreams / streams), pace_(CeilDiv(kCacheLine * fetched, multiplied)) {}
 
   OA_INLINE void Aim(const char* const* rows, int count) {
     OA_UNROLL
-    for (int i = 0; i < kMaxStrands; ++i) {
+    for (int i = 0; i < kMaxStreams; ++i) {
       const int turn = i & (sharing_ - 1);
-      cursors_[i] = reinterpret_cast<uintptr_t>(rows[(i - turn) * count / kMaxStrands]) + turn * pace_;
+      cursors_[i] = reinterpret_cast<uintptr_t>(rows[(i - turn) * count / kMaxStreams]) + turn * pace_;
     }
     done_ = 0;
   }
@@ -59,28 +59,28 @@ class Lookahead {
     OA_UNROLL
     for (int bytes = 0; bytes < Bytes; bytes += kRoundBytes, done_ += CeilDiv(sharing_ * pace_, kCallsPerRound)) {
       OA_UNROLL
-      for (int i = 0; i < kMaxStrands; ++i) __builtin_prefetch(reinterpret_cast<const void*>(cursors_[i] + done_));
+      for (int i = 0; i < kMaxStreams; ++i) __builtin_prefetch(reinterpret_cast<const void*>(cursors_[i] + done_));
     }
   }
 
  private:
-  int sharing_;  // how many cursors take turns on one strand
+  int sharing_;  // how many cursors take turns on one stream
   uintptr_t pace_;
-  uintptr_t cursors_[kMaxStrands] = {};
+  uintptr_t cursors_[kMaxStreams] = {};
   uintptr_t done_ = 0;
 };
 
 // Reads a byte from each line of a tile's rows. A prefetch may be dropped while memory is busy, and a product would
 // then wait for the missing lines one after another. This waits for them all at once.
 OA_INLINE void AwaitRows(const char* const* rows, int count, int64_t bytes) {
-  const int share = count / kMaxStrands;
+  const int share = count / kMaxStreams;
   for (int row = 0; row < share; ++row) {
-    const volatile char* from[kMaxStrands];
+    const volatile char* from[kMaxStreams];
     OA_UNROLL
-    for (int i = 0; i < kMaxStrands; ++i) from[i] = rows[i * share + row];
+    for (int i = 0; i < kMaxStreams; ++i) from[i] = rows[i * share + row];
     for (int64_t at = 0; at < bytes; at += kCacheLine) {
       OA_UNROLL
-      for (int i = 0; i < kMaxStrands; ++i) static_cast<void>(from[i][at]);
+      for (int i = 0; i < kMaxStreams; ++i) static_cast<void>(from[i][at]);
     }
   }
 }

@@ -47,14 +47,13 @@ bool MergeSplits(const Job& job, const Schedule& schedule, float* partials) {
   return true;
 }
 
-float WeightFactor(const Job& job, int row) {
-  const AttentionProblem& p = job.p;
-  const float max = job.memory.sums.max[row], sum = job.memory.sums.sum[row];
-  if (sum == 0) return 0;
-  if (!p.sinks && !p.zero_sink) return 1 / sum;
-  const auto read = [&](auto format) { return ReadOne<decltype(format)>(p.sinks, job.memory.head[row]); };
-  const float sink = p.sinks ? WithDataFormat(p.type, read) : 0;
-  return 1 / (sum + __builtin_expf(sink - max));
+float RowFactor(const Job& job, int row) {
+  const auto read = [&](const void* data, int i) {
+    return WithDataFormat(job.p.type, [&](auto format) { return ReadOne<decltype(format)>(data, i); });
+  };
+  const Sums& sums = job.memory.sums;
+  return WeightFactor(job.p.scoring, job.memory.head[row], sums.max[row], sums.sum[row], read,
+                      [](float x) { return __builtin_expf(x); });
 }
 
 void WriteOutput(const Job& job) {
@@ -67,10 +66,13 @@ void WriteOutput(const Job& job) {
       if (p.cache.value_scale.data) ApplyScales(p.cache.type, p.cache.value_scale, job.KvHead(row), channels, values);
       // A row that saw no key may have multiplied its weights of 0 with a NaN that another row sees.
       if (job.memory.sums.sum[row] == 0) std::memset(values, 0, sizeof(float) * channels);
-      const float factor = WeightFactor(job, row);
+      const float factor = RowFactor(job, row);
       char* output = job.OutputRow(row);
+      const void* bias =
+          p.value_bias && factor != 0 ? Advance(p.value_bias, p.type, job.KvHead(row) * channels) : nullptr;
       ForEachVector(channels, [&](int i, int count) OA_INLINE_LAMBDA {
-        Write<decltype(format)>(output, i, Load(values + i) * factor, count);
+        const Vec x = Load(values + i) * factor;
+        Write<decltype(format)>(output, i, bias ? x + Read<decltype(format)>(bias, i, count) : x, count);
       });
     }
   });

@@ -21,6 +21,14 @@ void LoadRow(DataType type, const void* from, int channels, float* to) {
   });
 }
 
+void AddRow(DataType type, const void* from, int channels, float* to) {
+  WithDataFormat(type, [&](auto format) OA_INLINE_LAMBDA {
+    ForEachVector(channels, [&](int i, int count) OA_INLINE_LAMBDA {
+      Store(to + i, Load(to + i) + Read<decltype(format)>(from, i, count));
+    });
+  });
+}
+
 void StoreRow(DataType type, const float* from, int channels, void* to) {
   WithFormat(type, [&](auto format) OA_INLINE_LAMBDA {
     ForEachVector(channels,

@@ -25,6 +25,7 @@ OA_INLINE void PrefetchRow(const char* row, int64_t bytes) {
 
 // Rows of floats are padded to whole vectors. LoadRow writes that padding: with zeros, for a data type.
 void LoadRow(DataType type, const void* from, int channels, float* to);
+void AddRow(DataType type, const void* from, int channels, float* to);
 void StoreRow(DataType type, const float* from, int channels, void* to);
 
 // The scales of a quantised cache's channels; past the last channel, a finite value.

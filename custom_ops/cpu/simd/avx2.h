@@ -39,7 +39,7 @@ OA_INLINE void StoreFolded(const Vec (&folded)[4], float* to, int stride) {
 OA_INLINE void StoreStreaming(void* to, Vec x) { _mm256_stream_ps(static_cast<float*>(to), x); }
 OA_INLINE void FinishStreaming() { _mm_sfence(); }
 
-OA_INLINE Words Widen(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
+OA_INLINE Words ZeroExtend(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
 OA_INLINE Ints LoadSignedBytes(const void* from) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))); }
 OA_INLINE Halves LoadSignedBytesAsHalves(const void* from) { return Halves(_mm_cvtepi8_epi16(_mm_loadu_si64(from))); }
 

@@ -56,7 +56,7 @@ OA_INLINE void StoreFewBytes(void* to, Vec x, int bytes) {
 OA_INLINE void StoreStreaming(void* to, Vec x) { _mm512_stream_ps(static_cast<float*>(to), x); }
 OA_INLINE void FinishStreaming() { _mm_sfence(); }
 
-OA_INLINE Words Widen(Halves x) { return Words(_mm512_cvtepu16_epi32(__m256i(x))); }
+OA_INLINE Words ZeroExtend(Halves x) { return Words(_mm512_cvtepu16_epi32(__m256i(x))); }
 OA_INLINE Ints LoadSignedBytes(const void* from) { return Ints(_mm512_cvtepi8_epi32(__m128i(Load<Bytes>(from)))); }
 
 OA_INLINE Halves LoadSignedBytesAsHalves(const void* from) {

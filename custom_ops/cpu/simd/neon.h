@@ -26,7 +26,7 @@ OA_INLINE void StoreFolded(const Vec (&folded)[4], float* to, int stride) {
 OA_INLINE void StoreStreaming(void* to, Vec x) { Store(to, x); }
 OA_INLINE void FinishStreaming() {}
 
-OA_INLINE Words Widen(Halves x) { return vmovl_u16(x); }
+OA_INLINE Words ZeroExtend(Halves x) { return vmovl_u16(x); }
 
 OA_INLINE Halves LoadSignedBytesAsHalves(const void* from) {
   return Halves(vget_low_s16(vmovl_s8(vreinterpret_s8_u32(vdup_n_u32(Load<uint32_t>(from))))));

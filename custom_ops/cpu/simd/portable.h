@@ -36,7 +36,7 @@ OA_INLINE void StoreFolded(const Vec (&folded)[4], float* to, int stride) {
 OA_INLINE void StoreStreaming(void* to, Vec x) { Store(to, x); }
 OA_INLINE void FinishStreaming() {}
 
-OA_INLINE Words Widen(Halves x) { return __builtin_convertvector(x, Words); }
+OA_INLINE Words ZeroExtend(Halves x) { return __builtin_convertvector(x, Words); }
 
 OA_INLINE Ints LoadSignedBytes(const void* from) {
   const auto* x = static_cast<const int8_t*>(from);
@@ -54,7 +54,7 @@ OA_INLINE Ints LoadNibbles(const void* from) {
 }
 
 OA_INLINE Vec HalfToFloat(Halves half) {
-  const Words bits = Widen(half);
+  const Words bits = ZeroExtend(half);
   const Ints magnitude = Ints(bits & 0x7fff);
   const Ints normal = (magnitude << 13) + ((127 - 15) << 23);
   const Ints finite = magnitude < 0x400 ? Ints(ToFloat(magnitude) * 0x1p-24f) : normal;

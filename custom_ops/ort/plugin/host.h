@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "gpu/runtime.h"
+#include "gpu/runtime/memory.h"
 #include "ort/api.h"
 #include "ort/plugin/name.h"
 

@@ -12,9 +12,10 @@ from ort_attention.graph.domain import DOMAIN
 from ort_attention.graph.operators import our_nodes
 from ort_attention.graph.reading import inline_functions, tidy
 from ort_attention.graph.stamp import check_opset, remove_stamp
-from ort_attention.passes.unfuse.attention import expand_contiguous, expand_paged
+from ort_attention.passes.unfuse.attention import expand_contiguous, expand_paged, expand_varlen
 from ort_attention.passes.unfuse.caches import FLOAT8_TYPES, cache_type
 from ort_attention.passes.unfuse.rotary import expand_rotary
+from ort_attention.passes.unfuse.rowwise import expand_activation, expand_norm
 from ort_attention.passes.unfuse.terms import Expansion, Term
 
 __all__ = ["unfuse_model"]
@@ -24,6 +25,9 @@ _EXPANDERS: dict[str, Callable[[Expansion], Sequence[Term | None]]] = {
     "GroupQueryAttention": expand_contiguous,
     "SparseAttention": expand_contiguous,
     "PagedAttention": expand_paged,
+    "VarlenAttention": expand_varlen,
+    "AddNorm": expand_norm,
+    "BiasActivation": expand_activation,
 }
 
 

@@ -1,4 +1,4 @@
-"""The three attention operators in standard operators. They differ only in where tokens and cache rows lie."""
+"""The attention operators in standard operators. They differ only in where tokens and cache rows lie."""
 
 from __future__ import annotations
 
@@ -12,12 +12,16 @@ def _split_heads(e: Expansion, ragged: bool) -> tuple[Term, Term, Term]:
     """Q, K and V as float32 [batch, token, head, channel]. Ragged tokens form one entry."""
     heads, kv_heads = e.attribute("num_heads"), e.attribute("kv_num_heads")
 
-    def split(name: str, count: int) -> Term:
-        x = e[name]
-        return x.floats().reshape(1 if ragged else x.dim(0), x.dim(-2), count, x.dim(-1) // count)
+    def split(name: str, count: int, first_channel: Term | int = 0) -> Term:
+        x = e[name].floats()
+        if "qkv_bias" in e:
+            bias = e["qkv_bias"].floats().part(0, first_channel, x.dim(-1) + first_channel)
+            x = e.restore_type(x + bias).floats()
+        return x.reshape(1 if ragged else x.dim(0), x.dim(-2), count, x.dim(-1) // count)
 
     if "key" in e:
-        return split("query", heads), split("key", kv_heads), split("value", kv_heads)
+        queries, keys = e["query"].dim(-1), e["key"].dim(-1)
+        return split("query", heads), split("key", kv_heads, queries), split("value", kv_heads, queries + keys)
     packed = split("query", heads + 2 * kv_heads)
     return packed.part(2, 0, heads), packed.part(2, heads, heads + kv_heads), packed.part(2, heads + kv_heads)
 
@@ -66,7 +70,7 @@ def expand_contiguous(e: Expansion) -> list[Term | None]:
         for past, scale, new in (("past_key", "k_scale", key), ("past_value", "v_scale", value))
     ]
     visible = visibility(e, position, is_real, keys, total)
-    output, qk = attend(e, query, caches[0].values(total), caches[1].values(total), visible)
+    output, qk = attend(e, query, caches[0].values(total), caches[1].values(total), position, visible)
     return [
         e.restore_type(output),
         *(cache.present(total) if e.has_output(index) else None for index, cache in enumerate(caches, 1)),
@@ -74,13 +78,42 @@ def expand_contiguous(e: Expansion) -> list[Term | None]:
     ]
 
 
+def _locate_tokens(e: Expansion, count: Term) -> tuple[Term, Term, Term, Term]:
+    """Of a ragged batch: where each entry starts and ends, and each token's entry and its index there."""
+    bounds = e["cumulative_sequence_length"].integers()
+    starts, ends, token = bounds.part(0, 0, -1), bounds.part(0, 1), e.count(count)
+    entry = (token.unsqueeze(1) >= ends).integers().op("ReduceSum", [1], keepdims=0)
+    return starts, ends, entry, token - starts.take(entry)
+
+
+def expand_varlen(e: Expansion) -> list[Term]:
+    """Attention on the padded batch. A column that has no token reads a spare one, of zeros."""
+    query, key, value = _split_heads(e, ragged=True)
+    tokens, total = query.dim(1), e["total_sequence_length"].integers().reshape(1)
+    starts, _, entry, index = _locate_tokens(e, tokens)
+    column = e["token_positions"].integers().reshape(tokens) if "token_positions" in e else index
+    position = column.unsqueeze(0)
+    query, key = (_norm_and_rotate(e, x, which, position, position >= 0) for x, which in ((query, "q"), (key, "k")))
+
+    batch, place = starts.dim(0), entry * total + column
+    source = e.filled(tokens, [batch * total]).op("ScatterElements", place, e.count(tokens)).reshape(batch, total)
+    is_real = source < tokens
+    e["key_mask"] = e["key_mask"] if "key_mask" in e else e.filled(1, [tokens])
+    for name in filter(e.__contains__, ("key_mask", "key_starts", "key_ends", "query_segments", "key_segments")):
+        e[name] = e[name].integers().reshape(tokens).join([0], axis=0).take(source)
+    query, key, value = (
+        x.take(0).join(e.filled(0.0, [1, x.dim(2), x.dim(3)]), axis=0).take(source) for x in (query, key, value)
+    )
+    position = e.count(total).unsqueeze(0)
+    output, _ = attend(e, query, key, value, position, visibility(e, position, is_real, total.unsqueeze(0), total))
+    shape = e["query"].op("Shape").part(0, 0, -1).join(output.dim(2), axis=0)
+    return [e.restore_type(output.op("Flatten", axis=2).take(place).op("Reshape", shape, allowzero=1))]
+
+
 def expand_paged(e: Expansion) -> list[Term]:
     query, key, value = _split_heads(e, ragged=True)
-    bounds, past = e["cumulative_sequence_length"].integers(), e["past_seqlens"].integers().reshape(-1)
-    starts, ends = bounds.part(0, 0, -1), bounds.part(0, 1)
-    token = e.count(query.dim(1))
-    entry = (token.unsqueeze(1) >= ends).integers().op("ReduceSum", [1], keepdims=0)
-    index = token - starts.take(entry)  # within the entry
+    past = e["past_seqlens"].integers().reshape(-1)
+    starts, ends, entry, index = _locate_tokens(e, query.dim(1))
     position = (past.take(entry) + index).unsqueeze(0)
     query, key = (_norm_and_rotate(e, x, which, position, position >= 0) for x, which in ((query, "q"), (key, "k")))
 
@@ -103,8 +136,9 @@ def expand_paged(e: Expansion) -> list[Term]:
     longest = (ends - starts).op("ReduceMax")
     padded_token = starts.unsqueeze(1) + e.count(longest)
     is_real = padded_token < ends.unsqueeze(1)
-    visible = visibility(e, past.unsqueeze(1) + e.count(longest), is_real, keys.unsqueeze(1), total)
+    position = past.unsqueeze(1) + e.count(longest)
+    visible = visibility(e, position, is_real, keys.unsqueeze(1), total)
     query = query.take(0).take(e.where(is_real, padded_token, 0))
-    output, _ = attend(e, query, caches[0].values(slots), caches[1].values(slots), visible)
+    output, _ = attend(e, query, caches[0].values(slots), caches[1].values(slots), position, visible)
     output = output.op("Flatten", axis=2).take(entry * longest + index)
     return [e.restore_type(output), *(cache.present() for cache in caches)]

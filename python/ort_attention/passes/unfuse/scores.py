@@ -12,11 +12,22 @@ from ort_attention.passes.unfuse.terms import Expansion, Term
 def visibility(e: Expansion, position: Term, is_real: Term, keys: Term, total: Term) -> Term:
     """[batch, head or 1, query, key], from the queries' `position` and `is_real`, [batch, query], and each T."""
     key, query = e.count(total), position.unsqueeze(1, 3)
-    visible = is_real.unsqueeze(1, 3) & (key < keys.unsqueeze(1, 3))
+    visible = exists = is_real.unsqueeze(1, 3) & (key < keys.unsqueeze(1, 3))
     if e.attribute("is_causal" if e.node.op_type == "PagedAttention" else "causal", 1):
         visible &= key <= query
     if (window := e.attribute("local_window_size", -1)) >= 0:
         visible &= query - key < window
+    if (left := e.attribute("left_window_size", -1)) >= 0:
+        visible &= query - key <= left
+    if (right := e.attribute("right_window_size", -1)) >= 0:
+        visible &= key - query <= right
+    if "key_starts" in e:
+        visible &= key >= e["key_starts"].integers().unsqueeze(1, 3)
+    if "key_ends" in e:
+        visible &= key < e["key_ends"].integers().unsqueeze(1, 3)
+    if "query_segments" in e:
+        same = e["query_segments"].unsqueeze(1, 3).equals(e["key_segments"].part(1, 0, total).unsqueeze(1, 2))
+        visible = visible | (same & exists) if e.attribute("segment_union", 0) else visible & same
     if "key_mask" in e:
         visible &= ~e["key_mask"].integers().part(1, 0, total).unsqueeze(1, 2).equals(0)
     if "block_row_indices" in e:
@@ -41,7 +52,7 @@ def _listed_blocks(e: Expansion) -> Term:
     return e.filled(0.0, [layouts, blocks, blocks + 1]).op("ScatterElements", listed, ones, axis=2)
 
 
-def attend(e: Expansion, query: Term, keys: Term, values: Term, visible: Term) -> tuple[Term, Term]:
+def attend(e: Expansion, query: Term, keys: Term, values: Term, position: Term, visible: Term) -> tuple[Term, Term]:
     """Takes [batch, token, head, channel]. Returns the output, [batch, query, hidden], and `output_qk`."""
     heads, kv_heads = e.attribute("num_heads"), e.attribute("kv_num_heads")
     batch, queries, total = query.dim(0), query.dim(1), keys.dim(1)
@@ -55,6 +66,10 @@ def attend(e: Expansion, query: Term, keys: Term, values: Term, visible: Term) -
         scores = (scores / cap).op("Tanh") * cap
     if "attention_bias" in e:
         scores += e["attention_bias"].floats()
+    if "relative_bias" in e:
+        # The clamp is for hidden keys alone.
+        index = (e.count(total) - position.unsqueeze(2) + total - 1).at_least(0).at_most(queries + total - 2)
+        scores += e["relative_bias"].floats().take(index, axis=1).transpose(1, 0, 2, 3)
     weights = _softmax(e, e.where(visible, scores, -math.inf))
 
     # A key that nobody sees may hold NaN, which a weight of zero would not remove.

@@ -93,6 +93,10 @@ class Expansion:
             raise InputError(f"node {self.node.name!r} lacks its input {name}")
         return self._inputs[name]
 
+    def __setitem__(self, name: str, value: Term) -> None:
+        """Stands in for an input from here on. The node keeps its own."""
+        self._inputs[name] = value
+
     def attribute(self, name: str, default: Any = None) -> Any:
         if (value := attribute(self.node, name, default)) is None:
             raise InputError(f"node {self.node.name!r} lacks its attribute {name}")

@@ -1,0 +1,207 @@
+// The softmax of 16 rows, in the register layout that mma.sync and wgmma share: of each 16 x 8 tile, a lane holds
+// columns 2 (lane % 4) and the next, of row lane / 4 (elements 0 and 1) and of the row 8 below (elements 2 and 3).
+// Scores and sums are flat arrays of such tiles. `row` is always the lane's upper row, counted within the query tile.
+#pragma once
+
+#include "gpu/common/spans.h"
+
+namespace oa::gpu {
+
+inline constexpr float kLog2E = 1.4426950408889634f;
+
+OA_DEVICE int FragmentRow() { return threadIdx.x % 32 / 4; }
+OA_DEVICE int FragmentColumn() { return threadIdx.x % 4 * 2; }
+
+OA_DEVICE float Exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// The same value, but not to the compiler, which would otherwise prepare a rare branch's arithmetic on every pass.
+OA_DEVICE int Opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// The approximation is as precise as a 16-bit type.
+template <class T>
+OA_DEVICE float Tanh(float x) {
+  if constexpr (std::is_same_v<T, float>) return 1 - __fdividef(2, Exp2(2 * kLog2E * x) + 1);
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Adds the bias of the keys from `first_key` on.
+template <class T, int kTiles>
+OA_DEVICE void AddBias(const Job& job, const QueryTile& tile, int row, int first_key, float* scores) {
+  constexpr int kAhead = 4 * kSpan;  // keys: a bias is large and read once, so it comes from far
+  const AttentionProblem& p = job.problem;
+  const int key = first_key + FragmentColumn(), keys = p.lengths.total - key;
+  const T* rows[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const TileRow at = tile.Row(job, row + 8 * half);
+    const int query = Max(Min(at.query, tile.last_query), 0);
+    rows[half] = static_cast<const T*>(p.bias.data) + p.bias.Offset(tile.entry, at.head, query, p.lengths.total) + key;
+    if (const int ahead = kAhead + FragmentColumn() * kTiles; ahead < keys) PrefetchToL2(rows[half] + ahead);
+  }
+  if (job.paired_bias && first_key + 8 * kTiles <= p.lengths.total) {
+    VectorOf<T, 2> pairs[2 * kTiles];
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) pairs[i] = VectorOf<T, 2>::Load(rows[i % 2] + i / 2 * 8);
+#pragma unroll
+    for (int i = 0; i < 4 * kTiles; ++i) scores[i] += pairs[i / 2][i % 2];
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < 4 * kTiles; ++i) scores[i] += ToFloat(rows[i / 2 % 2][Min(i / 4 * 8 + i % 2, keys - 1)]);
+}
+
+// How products become scores. Unless a bias must be added, the last factor, the scale or the cap, is left out here
+// and joins the multiplication that the exponential needs anyway.
+struct Scoring {
+  OA_DEVICE Scoring(const AttentionProblem& p, float scale) {
+    const bool capped = p.softcap > 0;
+    inner = __fdividef(scale, p.softcap);
+    factor = capped ? p.softcap : scale;
+    adjusts = p.bias.data || !(factor > 0);
+    unit = adjusts ? 1 : factor;
+  }
+
+  // Of the scores [first, end), if `capped`. Each call stays a branch of its own, so the assembler leaves it where it
+  // is.
+  template <class T, int kCount>
+  OA_DEVICE void Cap(bool capped, float (&scores)[kCount], int first = 0, int end = kCount) const {
+    if (!Opaque(capped)) return;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (i >= first && i < end) scores[i] = Tanh<T>(scores[i] * inner);
+    }
+  }
+
+  // After Cap, and only if `adjusts`.
+  template <class T, int kTiles>
+  OA_DEVICE void Adjust(const Job& job, const QueryTile& tile, int row, int first_key, float* scores) const {
+#pragma unroll
+    for (int i = 0; i < 4 * kTiles; ++i) scores[i] *= factor;
+    if (job.problem.bias.data) AddBias<T, kTiles>(job, tile, row, first_key, scores);
+  }
+
+  float inner;  // what a product is multiplied by inside the cap
+  float factor;
+  bool adjusts;
+  float unit;  // what a score in the registers must be multiplied by; positive
+};
+
+// The scores are those of the keys from `offset` on in the span at `first_key`. Replacing a hidden one, rather than
+// adding to it, also gets rid of a NaN.
+template <int kTiles, class Listed>
+OA_DEVICE void HideKeys(const Job& job, const QueryTile& tile, int row, int first_key, int offset, uint64_t live,
+                        Listed listed, float* scores) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const uint64_t bits =
+        VisibleBits(job, tile, row + 8 * half, first_key, live, listed) >> (offset + FragmentColumn());
+    const uint32_t words[2] = {static_cast<uint32_t>(bits), static_cast<uint32_t>(bits >> 32)};
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      const int column = i / 2 * 8 + i % 2;
+      if (!(words[column / 32] & 1u << column % 32)) scores[i / 2 * 4 + 2 * half + i % 2] = -INFINITY;
+    }
+  }
+}
+
+struct RunningSoftmax {
+  // A row's reference moves only when a score passes it by this many powers of two. Weights stay far from float16's
+  // limit, and after the first keys the sums almost never need rescaling.
+  static constexpr int kSlack = 6;
+
+  // Of a row's weights in one lane, out of `count` scores.
+  static OA_SHARED constexpr int LargestSum(int count) { return count / 2 << kSlack; }
+
+  float reference[2] = {-INFINITY, -INFINITY};
+  float sum[2] = {0, 0};  // of this lane's columns
+  float decay[2];         // what the last Update asks the earlier sums of values to be multiplied by
+
+  // For rows that hold leftovers: their scores would keep moving the references, which costs the whole warp time.
+  OA_DEVICE void IgnoreRowsFrom(int row) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) reference[half] = FragmentRow() + 8 * half < row ? -INFINITY : INFINITY;
+  }
+
+  // Turns scores into weights.
+  template <int kTiles>
+  OA_DEVICE void Update(const AttentionProblem& p, const Scoring& scoring, float* scores) {
+    const float unit = scoring.unit * kLog2E;
+    float offset[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float even = scores[2 * half], odd = scores[2 * half + 1];
+#pragma unroll
+      for (int j = 1; j < kTiles; ++j) {
+        even = fmaxf(even, scores[4 * j + 2 * half]);
+        odd = fmaxf(odd, scores[4 * j + 2 * half + 1]);
+      }
+      const float max = MaxOverLanes(fmaxf(even, odd), 4);
+      const bool moves = (max - reference[half]) * unit > kSlack;
+      decay[half] = moves ? Exp2((reference[half] - max) * unit) : 1;
+      if (moves) reference[half] = max;
+      offset[half] = FiniteMax(reference[half]);
+    }
+    // A bias may be the type's lowest value, which must be subtracted before it is multiplied.
+    if (OA_RARELY(p.bias.data)) {
+#pragma unroll
+      for (int i = 0; i < 4 * kTiles; ++i) scores[i] -= offset[i / 2 % 2];
+      offset[0] = offset[1] = 0;
+    }
+    float sums[4] = {sum[0] * decay[0], 0, sum[1] * decay[1], 0};
+#pragma unroll
+    for (int i = 0; i < 4 * kTiles; ++i) {
+      scores[i] = Exp2(fmaf(scores[i], unit, -offset[i / 2 % 2] * unit));
+      sums[i % 4] = i == 1 || i == 3 ? scores[i] : sums[i % 4] + scores[i];
+    }
+    sum[0] = sums[0] + sums[1];
+    sum[1] = sums[2] + sums[3];
+  }
+
+  // The short way, where no mask or bias applies; it calls put(i, weight 2i, weight 2i + 1). It trusts the references
+  // instead of finding the maxima, and sees from the sums whether they had to move. If so, it returns false and has
+  // changed nothing. A row that has no reference yet gets infinite weights, and fails too.
+  template <int kCount, class Put>
+  OA_DEVICE bool TryUpdate(const Scoring& scoring, const float (&scores)[kCount], Put put) {
+    return TryUpdate(scoring, scores, put, [&](float) { return scoring.unit * kLog2E; });
+  }
+
+  // `factor(score)` takes a score to powers of two.
+  template <int kCount, class Put, class Factor>
+  OA_DEVICE bool TryUpdate(const Scoring& scoring, const float (&scores)[kCount], Put put, const Factor& factor) {
+    const float unit = scoring.unit * kLog2E;
+    float sums[4];
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) {
+      float weights[2];
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        weights[j] = Exp2(fmaf(scores[i + j], factor(scores[i + j]), -reference[i / 2 % 2] * unit));
+        sums[i % 4 + j] = i < 4 ? weights[j] : sums[i % 4 + j] + weights[j];
+      }
+      put(i / 2, weights[0], weights[1]);
+    }
+    const float upper = sums[0] + sums[1], lower = sums[2] + sums[3];
+    if (__any_sync(~0u, fmaxf(upper, lower) > LargestSum(kCount))) return false;
+    sum[0] += upper;
+    sum[1] += lower;
+    return true;
+  }
+
+  // Whether any row of the warp needs Rescale.
+  OA_DEVICE bool Moved() const { return __any_sync(~0u, decay[0] != 1 || decay[1] != 1); }
+
+  template <int kCount>
+  OA_DEVICE void Rescale(float (&values)[kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] *= decay[i / 2 % 2];
+  }
+};
+
+}  // namespace oa::gpu

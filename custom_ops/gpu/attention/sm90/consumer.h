@@ -1,0 +1,221 @@
+// A computing warpgroup of the Hopper kernel, which owns 64 rows. It issues Q K^T for one tile together with the
+// product of the tile before's weights and V, then does the softmax. The two warpgroups issue in turns, so that one's
+// softmax runs during the other's products.
+#pragma once
+
+#include "gpu/attention/nvidia/fragment_output.h"
+#include "gpu/attention/sm90/pipeline.h"
+#include "gpu/attention/sm90/polynomial_cap.h"
+
+namespace oa::gpu::sm90 {
+
+template <class Shape>
+class Consumer {
+  using T = typename Shape::Data;
+  using Tile = KeyTile<Shape::kSpans>;
+  static constexpr int kScores = Shape::kKeys / 2, kSums = Shape::kValueChannels / 2;
+  static constexpr int kValueSteps = Shape::kKeys / 16;
+  // As many scores as the special-function unit caps while the tensor cores do one step of the product with V.
+  static constexpr int kCappedInStep = Shape::kCapped ? 6 * Shape::kValueChannels / 128 : 0;
+  static constexpr int kCappedMeanwhile = (kValueSteps - 2) * kCappedInStep;
+  // With wider values, the products take long enough to hide tanh.
+  static constexpr bool kHasPolynomial = Shape::kCapped && Shape::kValueChannels <= 128;
+  // Hardware barriers; each warpgroup adds its number.
+  static constexpr int kTurnBarrier = 1, kGroupBarrier = 3;
+
+ public:
+  OA_DEVICE Consumer(const Job& job, Shared<Shape>& shared, int group)
+      : job_(job), shared_(shared), group_(group), scoring_(job.problem, job.problem.scale) {}
+
+  // The tiles of all work items form one stream, so an item's first products overlap the end of the one before.
+  OA_DEVICE void Run() {
+    unsigned item = 0;
+    if (!AwaitItem(item)) return;
+    if (group_ == 1) PassTurn();
+    RunningSoftmax softmax;
+    float scores[kScores], sums[kSums] = {};
+    uint32_t weights[kScores / 2];
+
+    shared_.keys.AwaitFull(tiles_);
+    MultiplyKeys(item, scores);
+    uint32_t flags = Flags();
+    AwaitProducts<0>();
+    TakeScores(item, flags, scores);
+    Weigh(item, flags, softmax, scores, weights);
+    const auto put = [&](int i, float even, float odd) { weights[i] = Pack<T>(even, odd); };
+    for (;;) {
+      const unsigned previous = tiles_++;
+      const uint32_t previous_flags = flags;
+      if (flags & (Tile::kDirty | Tile::kLast)) {
+        if (flags & Tile::kDirty) ClearDeadValues(previous);
+        if (flags & Tile::kLast && !AwaitItem(++item)) break;
+      }
+      shared_.keys.AwaitFull(tiles_);
+      AwaitTurn();
+      MultiplyKeys(item, scores);
+      MultiplyValues(previous, weights, sums, [&](int step) { CapMeanwhile(step, scores); });
+      PassTurn();
+      flags = Flags();
+      if (!Shape::kCapped) AwaitProducts<1>();
+      TakeScores(item, flags, scores, kCappedMeanwhile);
+      FinishValues(previous, weights, sums);
+
+      const bool plain = !(flags & Tile::kMasked) && !(previous_flags & Tile::kLast) && !scoring_.adjusts;
+      if (by_polynomial_) {
+        if (plain && softmax.TryUpdate(scoring_, scores, put, polynomial_)) continue;
+        scoring_.Cap<T>(true, scores);
+      } else if (plain && softmax.TryUpdate(scoring_, scores, put)) {
+        continue;
+      }
+      if (previous_flags & Tile::kLast) {
+        Write(item - 1, previous_flags, softmax, sums);
+        __syncwarp();  // or the assembler takes the loop for divergent, and feeds each product through vector registers
+#pragma unroll
+        for (int i = 0; i < kSums; ++i) sums[i] = 0;
+        softmax = {};
+      }
+      Weigh(item, flags, softmax, scores, weights);
+      if (!(previous_flags & Tile::kLast) && softmax.Moved()) softmax.Rescale(sums);
+    }
+    MultiplyValues(tiles_ - 1, weights, sums, [](int) {});
+    FinishValues(tiles_ - 1, weights, sums);
+    Write(item - 1, flags, softmax, sums);
+    if (group_ == 0) AwaitTurn();
+  }
+
+ private:
+  OA_DEVICE void AwaitTurn() const { asm volatile("bar.sync %0, 256;" ::"r"(kTurnBarrier + group_) : "memory"); }
+  OA_DEVICE void PassTurn() const { asm volatile("bar.arrive %0, 256;" ::"r"(kTurnBarrier + 1 - group_) : "memory"); }
+  OA_DEVICE int Row() const { return group_ * 64 + threadIdx.x / 32 % 4 * 16 + FragmentRow(); }
+
+  OA_DEVICE void Cap(float (&scores)[kScores], int first, int end) const {
+    if constexpr (Shape::kCapped) scoring_.Cap<T>(!by_polynomial_, scores, first, end);
+  }
+
+  OA_DEVICE const QueryTile& Item(unsigned item) const { return shared_.items[item % kItemRing]; }
+
+  // False if there is no such item.
+  OA_DEVICE bool AwaitItem(unsigned item) const {
+    shared_.queries.AwaitFull(item);
+    return __shfl_sync(~0u, Item(item).rows, 0) > 0;
+  }
+
+  OA_DEVICE void Write(unsigned item, uint32_t flags, const RunningSoftmax& softmax, const float (&sums)[kSums]) const {
+    WriteRows<T>(job_, Item(item), Row(), softmax, scoring_.unit, flags & Tile::kFaulty, sums);
+  }
+
+  // The shuffle tells the compiler that the warp agrees, which keeps the loop's counters in uniform registers.
+  OA_DEVICE uint32_t Flags() const { return __shfl_sync(~0u, shared_.key_tiles[tiles_ % kPlannedTiles].flags, 0); }
+
+  OA_DEVICE void MultiplyKeys(unsigned item, float (&scores)[kScores]) const {
+    const uint32_t queries =
+        Descriptor(shared_.query_data[shared_.queries.Slot(item)] + group_ * 64 * kPanelRowBytes, 16);
+    const uint32_t keys = Descriptor(shared_.key_data[shared_.keys.Slot(tiles_)], 16);
+    BeginProducts();
+    MultiplyShared<T, Shape::kKeys, false>(queries, keys, scores);
+#pragma unroll
+    for (int channel = 16; channel < Shape::kKeyChannels; channel += 16) {
+      const int panel = channel / kPanel, byte = channel % kPanel * 2;
+      MultiplyShared<T, Shape::kKeys, true>(queries + (panel * kRows * kPanelRowBytes + byte) / 16,
+                                            keys + (panel * Shape::kPanelBytes + byte) / 16, scores);
+    }
+    CommitProducts();
+  }
+
+  // A warp stalls while it issues a product whose operand is in registers, so work that is to overlap the product
+  // with V must come between its steps. Q K^T is done by the second of them.
+  OA_DEVICE void CapMeanwhile(int step, float (&scores)[kScores]) const {
+    if (!Shape::kCapped || step == 0 || step == kValueSteps - 1) return;
+    if (step == 1) CommitProducts(), AwaitProducts<1>(), Pin(scores);
+    Cap(scores, (step - 1) * kCappedInStep, step * kCappedInStep);
+    Pin(scores);
+    BeginProducts();
+  }
+
+  // Once Q K^T is done.
+  OA_DEVICE void TakeScores(unsigned item, uint32_t flags, float (&scores)[kScores], int capped = 0) const {
+    Pin(scores);
+    shared_.keys.Release(tiles_);
+    if (flags & Tile::kLast) shared_.queries.Release(item);
+    Cap(scores, capped, kScores);
+  }
+
+  // The long way from scores to weights.
+  OA_DEVICE void Weigh(unsigned item, uint32_t flags, RunningSoftmax& softmax, float (&scores)[kScores],
+                       uint32_t (&weights)[kScores / 2]) {
+    const QueryTile& tile = Item(item);
+    const Tile& keys = shared_.key_tiles[tiles_ % kPlannedTiles];
+    if (scoring_.adjusts) {
+#pragma unroll
+      for (int i = 0; i < Shape::kSpans; ++i) {
+        scoring_.Adjust<T, kSpan / 8>(job_, tile, Row(), keys.first_key[i], scores + i * kSpan / 2);
+      }
+    }
+    if (flags & Tile::kMasked) {
+#pragma unroll
+      for (int i = 0; i < Shape::kSpans; ++i) {
+        HideKeys<kSpan / 8>(
+            job_, tile, Row(), keys.first_key[i], 0, keys.live[i],
+            [&](int block_row) { return keys.listed[i][block_row]; }, scores + i * kSpan / 2);
+      }
+    }
+    softmax.Update<kScores / 4>(job_.problem, scoring_, scores);
+    by_polynomial_ = kHasPolynomial && polynomial_.Suits<kScores>(softmax);
+#pragma unroll
+    for (int i = 0; i < kScores / 2; ++i) weights[i] = Pack<T>(scores[2 * i], scores[2 * i + 1]);
+  }
+
+  // TMA cannot leave out single rows. Both warpgroups write the same zeros, so neither waits for the other.
+  OA_DEVICE void ClearDeadValues(unsigned n) const {
+    shared_.values.AwaitFull(n);
+    const int key = threadIdx.x % kWarpgroup;
+    if (key < Shape::kKeys && !(shared_.key_tiles[n % kPlannedTiles].live[key / kSpan] >> key % kSpan & 1)) {
+#pragma unroll 4
+      for (int channel = 0; channel < Shape::kValueChannels; channel += kChunk) {
+        char* to = shared_.value_data[shared_.values.Slot(n)] + SwizzledOffset(Shape::kKeys, key, channel);
+        *reinterpret_cast<uint4*>(to) = {};
+      }
+    }
+    FenceForAsyncReads();
+    asm volatile("bar.sync %0, 128;" ::"r"(kGroupBarrier + group_) : "memory");
+  }
+
+  template <class Between>
+  OA_DEVICE void MultiplyValues(unsigned n, uint32_t (&weights)[kScores / 2], float (&sums)[kSums],
+                                Between between) const {
+    constexpr int kColumns = Min(Shape::kValueChannels, 128);
+    const uint32_t values = Descriptor(shared_.value_data[shared_.values.Slot(n)], Shape::kPanelBytes);
+    shared_.values.AwaitFull(n);
+    Pin(weights);
+    Pin(sums);
+    BeginProducts();
+#pragma unroll
+    for (int key = 0; key < Shape::kKeys; key += 16) {
+#pragma unroll
+      for (int channel = 0; channel < Shape::kValueChannels; channel += kColumns) {
+        const int bytes = channel / kPanel * Shape::kPanelBytes + key * kPanelRowBytes;
+        MultiplyRegisters<T, kColumns>(weights + key / 4, values + bytes / 16, sums + channel / 2);
+      }
+      between(key / 16);
+    }
+    CommitProducts();
+  }
+
+  OA_DEVICE void FinishValues(unsigned n, uint32_t (&weights)[kScores / 2], float (&sums)[kSums]) const {
+    AwaitProducts<0>();
+    Pin(weights);
+    Pin(sums);
+    shared_.values.Release(n);
+    shared_.plans.Release(n);
+  }
+
+  const Job& job_;
+  Shared<Shape>& shared_;
+  const int group_;
+  const Scoring scoring_;
+  const PolynomialCap polynomial_{scoring_};
+  bool by_polynomial_ = false;  // the next tile is capped along with its exponentials
+  unsigned tiles_ = 0;          // the number of the current key tile
+};
+
+}  // namespace oa::gpu::sm90

@@ -1,0 +1,42 @@
+// The tokens of a ragged batch, which lie end to end: whose each one is, and what becomes of one that is nobody's.
+#pragma once
+
+#include "gpu/common/token_rows.h"
+
+namespace oa::gpu {
+
+struct TokenOwner {
+  int entry;
+  Sequence sequence;
+  int token;  // within the entry
+
+  OA_DEVICE bool HasKey() const { return token >= 0 && token < sequence.new_keys; }
+};
+
+// Where every entry decodes, the first guess spares a search, each step of which waits for memory.
+OA_DEVICE TokenOwner FindOwner(const AttentionProblem& p, int token) {
+  const int32_t* first = p.lengths.first_tokens;
+  int entry = Min(token, p.batch - 1);
+  Sequence s = ResolveRaggedSequence(p, entry);
+  if (OA_RARELY(token < s.first_token || token >= s.first_token + s.new_keys)) {
+    entry = FindEntry(p.batch, token, [&](int candidate) { return first[candidate]; });
+    s = ResolveRaggedSequence(p, entry);
+  }
+  return {entry, s, token - s.first_token};
+}
+
+// No tile computes a token that belongs to no valid entry.
+template <class T>
+OA_DEVICE void PoisonToken(const Job& job, int token, int first_head, int heads, RowLanes lanes) {
+  const AttentionProblem& p = job.problem;
+  const int splits = job.tiling.splits;
+  T* output = static_cast<T*>(p.output.data) + p.output.Offset(0, token, first_head);
+#pragma unroll 1
+  for (int i = lanes.index; i < heads * p.value_head_size; i += lanes.count) output[i] = FromFloat<T>(NAN);
+#pragma unroll 1
+  for (int i = lanes.index; splits > 1 && i < heads * splits; i += lanes.count) {
+    job.partials.softmax[(int64_t{token} * p.heads + first_head) * splits + i] = {0, NAN};
+  }
+}
+
+}  // namespace oa::gpu
