@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,8 +32,7 @@ from ort_attention.passes.cache.quantise import FORMATS, quantise_cache
 from ort_attention.passes.options import Options
 from ort_attention.passes.pipeline import Report, rewrite_model
 from ort_attention.runtime.installation import onnxruntime
-from ort_attention.verification import Verification, verify_models
-from ort_attention.verification.checker import Progress
+from ort_attention.verification import Progress, Verification, verify_models
 from ort_attention.verification.compare import Arrays
 from ort_attention.verification.paged import verify_paged
 
@@ -50,6 +50,22 @@ class Fused:
         """Writes the model atomically. `path` may be the file that it came from."""
         save_model(self.model, path)
 
+    @property
+    def is_unverified(self) -> bool:
+        """Whether the model was changed, and nothing shows that it is still right."""
+        return self.report.changed and self.verification.status == "unverified"
+
+    def advice(self) -> str:
+        """What to do about a result that is different or unverified."""
+        if not self.verification.failures:
+            return f"the fused model is unverified: {'; '.join(self.verification.notes)}"
+        failure = self.verification.first_failure
+        if failure.scope == "cache":
+            return "calibrate on more text, or try the other 8-bit format; --no-verify accepts the loss"
+        if failure.layer is None and any(change.count for change in self.report.changes):
+            return "try --attention-only --no-skip-padding, and please report this with the model"
+        return "keep using the original, and please report this with the model"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
@@ -60,6 +76,7 @@ class Job:
     kv_cache: str | None = None
     prompts: Prompts = ()  # to calibrate `kv_cache` on
     verify: bool = True
+    verify_seconds: float | None = None
     inputs: Arrays | None = None
 
 
@@ -74,6 +91,8 @@ def fuse(
     calibrate: Calibration | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     verify: bool = True,
+    require_verified: bool = False,
+    verify_seconds: float | None = None,
     inputs: Mapping[str, np.ndarray] | None = None,
 ) -> Fused:
     """Rewrites a model to use our operators, as the command and its flags do. The model passed in does not change.
@@ -92,11 +111,17 @@ def fuse(
         kv_cache=kv_cache,
         prompts=() if calibrate is None else read_prompts(calibrate, lambda: tokenizer_of(model_or_path, tokenizer)),
         verify=verify,
+        verify_seconds=verify_seconds,
         inputs=_arrays(inputs),
     )
     fused = run_job(as_model(model_or_path), job)
-    if failures := fused.verification.failures:
-        raise MismatchError(f"the fused model does not match the original: {failures[0].describe()}")
+    if fused.verification.failures:
+        found = fused.verification.first_failure.describe()
+        raise MismatchError(f"the fused model does not match the original: {found}; {fused.advice()}")
+    if fused.is_unverified and require_verified:
+        raise MismatchError(fused.advice())
+    if fused.is_unverified and verify:
+        warnings.warn(fused.advice(), RuntimeWarning, stacklevel=2)
     return fused
 
 
@@ -106,13 +131,16 @@ def verify(
     *,
     inputs: Mapping[str, np.ndarray] | None = None,
     tolerance: float | None = None,
+    seconds: float | None = None,
     progress: Progress = _log.debug,
 ) -> Verification:
     """Compares two models, and takes the first to be right. Raises InputError if they cannot be compared."""
     models = [as_model(first), as_model(second)]
     if inputs is None and any(node.op_type == "PagedAttention" for model in models for node in our_nodes(model)):
         raise InputError("a paged model has inputs of its own; 'fuse --paged' checks it against its original")
-    verification = verify_models(*models, inputs=_arrays(inputs), tolerance=tolerance, progress=progress)
+    verification = verify_models(
+        *models, inputs=_arrays(inputs), tolerance=tolerance, seconds=seconds, progress=progress
+    )
     if not verification.checks:
         raise InputError(f"cannot compare: {'; '.join(verification.notes)}")
     return verification
@@ -137,19 +165,22 @@ def run_job(original: ir.Model, job: Job, progress: Progress = _log.debug) -> Fu
         if not (second := _rewrite(original, exact, progress)).verification.failures:
             second.verification.note("this model reads padded positions, so its mask was kept as a bias")
             fused = second
+    if (job.kv_cache or job.paged) and not fused.report.changed:
+        fused.verification.notes.clear()  # that nothing changed
     if job.kv_cache and not fused.verification.failures:
         plain = fused.model
         fused.model = quantise_cache(plain, job.kv_cache, lambda model: channel_peaks(model, job.prompts, progress))
         progress("measuring the change in the logits")
         fused.logit_change = measure_change(plain, fused.model, job.prompts)
+        fused.report.changed = True
+        if job.verify:
+            fused.verification.checks.append(fused.logit_change.check())
     if job.paged and not fused.verification.failures:
         progress("paging the cache")
         contiguous, fused.model = fused.model, page_cache(fused.model)
-        fused.report.in_place = is_safe_in_place(fused.model)
+        fused.report.changed, fused.report.in_place = True, is_safe_in_place(fused.model)
         if job.verify:
-            if not fused.report.changed:
-                fused.verification.notes.clear()  # that nothing changed
-            verify_paged(contiguous, fused.model, fused.verification)
+            verify_paged(contiguous, fused.model, fused.verification, job.verify_seconds)
     _log.info(
         "fused %d layers and left %d; %s", len(fused.report.fused), len(fused.report.left), fused.verification.status
     )
@@ -159,15 +190,17 @@ def run_job(original: ir.Model, job: Job, progress: Progress = _log.debug) -> Fu
 def _rewrite(original: ir.Model, job: Job, progress: Progress) -> Fused:
     progress("rewriting")
     model = original.clone()
-    report = rewrite_model(model, **dataclasses.asdict(job.options))
+    stages: list[ir.Model] = []
+    keep = (lambda: stages.append(model.clone())) if job.verify else None
+    report = rewrite_model(model, after_attention=keep, **dataclasses.asdict(job.options))
     if job.options.static_cache and not report.static_cache and Signature(original).pasts:
         raise InputError(f"this model cannot have a static cache: {report.static_cache_reason}")
     if report.changed:
         stamp(model, safe_in_place=report.in_place)
     else:
         model, report.in_place = original, report.in_place or is_safe_in_place(original)
-    verification = verify_rewrite(original, model, enabled=job.verify, inputs=job.inputs, progress=progress)
-    return Fused(model, report, verification)
+    stage = stages[0] if stages and any(change.count for change in report.changes) else None
+    return Fused(model, report, verify_rewrite(original, model, job, progress, stage))
 
 
 def _arrays(inputs: Mapping[str, np.ndarray] | None) -> Arrays | None:
@@ -175,18 +208,15 @@ def _arrays(inputs: Mapping[str, np.ndarray] | None) -> Arrays | None:
 
 
 def verify_rewrite(
-    original: ir.Model,
-    model: ir.Model,
-    *,
-    enabled: bool,
-    inputs: Arrays | None = None,
-    progress: Progress,
+    original: ir.Model, model: ir.Model, job: Job, progress: Progress, stage: ir.Model | None = None
 ) -> Verification:
     """Rewriting works without ONNX Runtime; the result is then unverified."""
-    if model is original or not enabled:
+    if model is original or not job.verify:
         return Verification(notes=["nothing changed" if model is original else "verification was turned off"])
     try:
         onnxruntime()
     except InputError as error:
         return Verification(notes=[str(error)])
-    return verify_models(original, model, inputs=inputs, is_rewrite=True, progress=progress)
+    return verify_models(
+        original, model, inputs=job.inputs, is_rewrite=True, stage=stage, seconds=job.verify_seconds, progress=progress
+    )

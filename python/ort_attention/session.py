@@ -58,7 +58,8 @@ class InferenceSession(onnxruntime().InferenceSession):  # type: ignore[misc]
             source: bytes | str = os.fspath(path_or_bytes)
         else:
             # The caller's options may serve other models too, so they must not learn this one's folder.
-            source, self._files = sessions.loadable(model, None if sess_options else options)
+            source, config, self._files = sessions.loadable(model, configurable=not sess_options)
+            sessions.configure(options, config)
 
         super().__init__(source, options, providers, provider_options, **kwargs)
         if wants_cuda:

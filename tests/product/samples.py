@@ -72,3 +72,7 @@ def write_tokenizer(folder):
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "config.json").write_text("{}")
     (folder / "chat_template.jinja").write_text("{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}>")
+
+
+def text_model(text):
+    return ir.from_proto(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18, "other": 1]> {text}'))

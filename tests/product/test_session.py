@@ -120,3 +120,14 @@ def test_two_runtimes_over_each_other_say_what_to_do(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.warns(RuntimeWarning, match="'pip uninstall onnxruntime onnxruntime-gpu'"):
         installation.onnxruntime.__wrapped__()
+
+
+def test_register_sets_the_options_of_a_session_once():
+    options = ort_attention.register(onnxruntime.SessionOptions(), tf32=False, fast_math=True, isa="scalar")
+    entries = [options.get_session_config_entry(f"ort_attention.{name}") for name in ("tf32", "fast_math", "isa")]
+    assert entries == ["0", "1", "scalar"]
+    ort_attention.register(ort_attention.register(options), tf32=False)
+    with pytest.raises(ort_attention.InputError, match="another tf32"):
+        ort_attention.register(options, tf32=True)
+    with pytest.raises(ort_attention.InputError, match="not 'mmx'"):
+        ort_attention.register(onnxruntime.SessionOptions(), isa="mmx")

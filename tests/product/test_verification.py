@@ -1,7 +1,6 @@
 """Verification must see small twists, and must not object to rounding or to padded positions."""
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 import pytest
 
@@ -11,8 +10,8 @@ from ort_attention import api
 from ort_attention.files import load_model, save_model
 from ort_attention.graph.builder import Builder
 from ort_attention.graph.operators import set_input
-from ort_attention.verification import checker, verify_models
-from tests.product.samples import CORPUS, attention_nodes, decoder, fused_decoder
+from ort_attention.verification import verify_models
+from tests.product.samples import CORPUS, attention_nodes, decoder, fused_decoder, text_model
 
 
 def set_attribute(name, value):
@@ -38,12 +37,11 @@ TWISTS = {
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("twist", TWISTS)
-def test_a_twist_in_the_last_layer_is_found_without_the_weights(monkeypatch, twist, dtype):
-    monkeypatch.setattr(checker, "WHOLE_MODEL_BYTES", 0)
+def test_a_twist_in_the_last_layer_is_found_without_the_weights(twist, dtype):
     sizes, spoil = TWISTS[twist]
     spoil(attention_nodes(fused := fused_decoder(dtype=dtype, **sizes))[-1])
     result = verify_models(decoder(dtype=dtype, **sizes), fused, is_rewrite=True)
-    assert result.status == "different"
+    assert (result.status, result.first_failure.layer) == ("different", 1)
     assert {check.scope for check in result.checks} == {"layers"}
 
 
@@ -53,8 +51,9 @@ def test_an_honest_rewrite_passes_every_kind_of_call(dtype):
     assert (result.status, result.notes) == ("equal", [])
     for scope in ("layers", "model"):
         names = " | ".join(check.name for check in result.checks if check.scope == scope)
-        for wanted in ("prompt of 13, left", "decode after 19, right", "7 after 19, holes, in place", "after 1100"):
+        for wanted in ("prompt of 13, left", "decode after 19, right", "7 after 19, holes", "after 1100"):
             assert wanted in names
+    assert "7 after 19, holes, in place" in names
 
 
 @pytest.mark.parametrize("sizes", [{"window": 700}, {"window": 3}, {"seed": 1}, {"sparse_block": 128}])
@@ -101,10 +100,6 @@ def test_onnxruntimes_operator_is_an_oracle_only_without_left_padding():
     assert any("left padding" in check.name for check in verify_models(decoder(), contrib).failures)
 
 
-def text_model(text):
-    return ir.from_proto(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18, "other": 1]> {text}'))
-
-
 def image_model(activation):
     return text_model(f"""g (float[n, c, h, w] pixels) => (float[n, 2, 14, 14] y)
         <int64[4] shape = {{0, 2, 14, 14}}, float[2, 3, 1, 1] w = {{1, 2, 3, 4, 5, 6}}>
@@ -128,13 +123,13 @@ def test_inputs_and_outputs_of_other_names_are_paired_by_order():
 
 
 def test_given_inputs_where_none_can_be_made_up(command, tmp_path):
-    text = "g (float[n] x) => (float[9, 11] y) <int64[2] s = {9, 11}> { r = Reshape(x, s)  y = %s(r) }"
+    text = "g (float[n] x, int64[2] s) => (float[9, 11] y) { r = Reshape(x, s)  y = %s(r) }"
     paths = [tmp_path / "relu.onnx", tmp_path / "abs.onnx"]
     for path, activation in zip(paths, ("Relu", "Abs"), strict=True):
         save_model(text_model(text % activation), path)
     assert "--inputs" in command("verify", *paths).err
     for arrays, status in (({"x": np.ones(99)}, 0), ({"x": -np.ones(99)}, 1), ({"x": np.ones(5)}, 2), ({"z": 1}, 2)):
-        np.savez(tmp_path / "inputs.npz", **arrays)
+        np.savez(tmp_path / "inputs.npz", s=[9, 11], **arrays)
         assert command("verify", *paths, "--inputs", tmp_path / "inputs.npz").status == status
     assert "not an .npz file" in command("verify", *paths, "--inputs", paths[0]).err
 
@@ -161,7 +156,8 @@ def test_equal_layers_do_not_excuse_a_model_that_does_not_load():
 def test_a_runtime_that_is_too_old_for_the_model_is_named_as_the_cause():
     model = decoder()
     model.ir_version = 99
-    (note,) = ort_attention.fuse(model).verification.notes
+    with pytest.warns(RuntimeWarning, match="unverified"):
+        (note,) = ort_attention.fuse(model).verification.notes
     assert note.startswith("ONNX Runtime loads neither model: ")
     assert "IR version: 99" in note
     assert "model.cc" not in note

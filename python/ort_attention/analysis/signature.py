@@ -1,21 +1,31 @@
-"""Tells what each input of a transformer is for, by the conventions that exporters share."""
+"""Tells what each input of a transformer is for, by the conventions that exporters share.
+
+Names count here, so this serves to make up inputs and to drive a model.
+"""
 
 from __future__ import annotations
 
 import enum
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from ort_attention.analysis.pasts import find_pasts
 from ort_attention.graph.operators import LENGTH_INPUT
+
+_CARRIED = re.compile("past|cache|(conv|recurrent|ssm)_state")
+_STATE = re.compile("conv|recurrent|ssm")
+_TABLE = re.compile("(?<![a-z])(cos|sin)(?![a-z])")  # such as cos_cache
 
 
 class Role(enum.Enum):
     TOKENS = enum.auto()
     MASK = enum.auto()
     POSITIONS = enum.auto()
+    LENGTHS = enum.auto()  # of each entry of a padded batch
     PAST = enum.auto()
+    STATE = enum.auto()  # of a convolution or a recurrence: carried like a past, but it does not grow
     USE_CACHE = enum.auto()  # chooses the branch of a merged decoder
     USED_LENGTH = enum.auto()  # of a static cache
     OTHER = enum.auto()
@@ -37,7 +47,7 @@ class Input:
     role: Role
     dims: tuple[int | str, ...]  # a size, or the name of one
     axes: tuple[Axis | None, ...]  # what each dimension counts, where that is known
-    present: str | None = None  # the output that continues a past
+    present: str | None = None  # the output that continues a past or a state
 
     def shape(self, sizes: dict[Axis, int], other: dict[str, int] | None = None) -> list[int]:
         return [
@@ -53,9 +63,11 @@ class Signature:
         values = [value for value in model.graph.inputs if not value.is_initializer()]
         self.outputs = [value.name or "" for value in model.graph.outputs]
         has_both_sides = any((value.name or "").startswith("decoder_input") for value in values)
-        inputs = [_describe(value, self.outputs, has_both_sides) for value in values]
-        self.inputs = _share_axes(inputs)
+        appended = find_pasts(values, set(model.graph.all_nodes()))
+        inputs = [_describe(value, self.outputs, has_both_sides, appended.get(value)) for value in values]
+        self.inputs = _share_axes(_tell_states(inputs))
         self.pasts = [entry for entry in self.inputs if entry.role == Role.PAST and Axis.PAST in entry.axes]
+        self.carried = self.pasts + [entry for entry in self.inputs if entry.role == Role.STATE]
 
     def find(self, role: Role) -> Input | None:
         return next((entry for entry in self.inputs if entry.role == role and Axis.ENCODER not in entry.axes), None)
@@ -69,7 +81,7 @@ class Signature:
         return sizes
 
 
-def _describe(value: ir.Value, outputs: list[str], has_both_sides: bool) -> Input:
+def _describe(value: ir.Value, outputs: list[str], has_both_sides: bool, appended_axis: int | None) -> Input:
     name, dtype = value.name or "", value.dtype or ir.DataType.UNDEFINED
     dims = [_dimension(dim, f"{name}[{axis}]") for axis, dim in enumerate(value.shape or ())]
     words = name.lower()
@@ -77,7 +89,9 @@ def _describe(value: ir.Value, outputs: list[str], has_both_sides: bool) -> Inpu
     on_encoder = bool(re.search("encoder|cross", words)) or (
         has_both_sides and role != Role.PAST and "decoder" not in words
     )
-    axes = _axes(role, dims, on_encoder)
+    axes = _axes(role, dims, on_encoder, appended_axis)
+    if role == Role.MASK and len(dims) == 3 and "pixel" in words:
+        axes[1:] = None, None
     if role == Role.PAST and not isinstance(dims[-1], int) and axes[-1] is None:
         dims[-1] = _head_size(value) or dims[-1]
     present = _present_of(value, outputs) if role == Role.PAST else None
@@ -97,16 +111,34 @@ def _role(name: str, dtype: ir.DataType, rank: int, value: ir.Value) -> Role:
         return Role.USE_CACHE
     if "mask" in name and rank >= 1:
         return Role.MASK
-    if rank >= 3 and (re.search("past|cache", name) or _appended_output(value)) and not re.search("cos|sin", name):
+    if rank >= 3 and (_CARRIED.search(name) or _appended_output(value)) and not _TABLE.search(name):
         return Role.PAST
     if dtype.is_integer() and re.search(r"position|(^|_)pos($|_)", name) and 1 <= rank <= 3:
         return Role.POSITIONS
     if dtype.is_integer() and re.search(r"input_ids|^(ids|idx|tokens?|token_ids)$", name) and rank == 2:
         return Role.TOKENS
+    if dtype.is_integer() and rank == 1 and re.search("(len|length)s?$", name) and not re.search("past|seqlen", name):
+        return Role.LENGTHS
     return Role.OTHER
 
 
-def _axes(role: Role, dims: list[int | str], on_encoder: bool) -> list[Axis | None]:
+def _tell_states(inputs: list[Input]) -> list[Input]:
+    """A past with no free length is a state, unless no past grows: a KV cache may be exported at one length."""
+
+    def is_fixed(entry: Input) -> bool:
+        pairs = zip(entry.dims, entry.axes, strict=True)
+        return entry.role == Role.PAST and all(isinstance(dim, int) or axis == Axis.BATCH for dim, axis in pairs)
+
+    grows = any(entry.role == Role.PAST and Axis.PAST in entry.axes and not is_fixed(entry) for entry in inputs)
+    return [
+        replace(entry, role=Role.STATE, axes=tuple(axis if axis == Axis.BATCH else None for axis in entry.axes))
+        if is_fixed(entry) and Axis.ENCODER not in entry.axes and (grows or _STATE.search(entry.name.lower()))
+        else entry
+        for entry in inputs
+    ]
+
+
+def _axes(role: Role, dims: list[int | str], on_encoder: bool, appended_axis: int | None) -> list[Axis | None]:
     rank = len(dims)
     new, total = (Axis.ENCODER, Axis.ENCODER) if on_encoder else (Axis.NEW, Axis.TOTAL)
     axes: list[Axis | None] = [None] * rank
@@ -119,7 +151,7 @@ def _axes(role: Role, dims: list[int | str], on_encoder: bool) -> list[Axis | No
     elif role == Role.PAST:
         unknown = [axis for axis in range(1, rank) if not isinstance(dims[axis], int)]
         batch = 1 if rank == 5 else 0  # keys and values stacked
-        length = unknown[0] if len(unknown) == 1 and unknown[0] != batch else rank - 2
+        length = appended_axis or (unknown[0] if len(unknown) == 1 and unknown[0] != batch else rank - 2)
         axes[batch], axes[length] = Axis.BATCH, Axis.ENCODER if on_encoder else Axis.PAST
     elif on_encoder and rank == 3:
         axes[:2] = [Axis.BATCH, Axis.ENCODER]
@@ -136,17 +168,18 @@ def _share_axes(inputs: list[Input]) -> list[Input]:
         if axis and isinstance(dim, str)
     }
 
+    # The first of three or more axes is a batch, and so is the one axis of lengths.
+    for entry in inputs:
+        if (len(entry.dims) > 2 or entry.role == Role.LENGTHS) and isinstance(dim := entry.dims[0], str):
+            known.setdefault(dim, entry.axes[0] or Axis.BATCH)
+
     def axis_of(entry: Input, index: int) -> Axis | None:
         dim = entry.dims[index]
         if entry.axes[index] or isinstance(dim, int):
             return entry.axes[index]
-        leads = index == 0 and len(entry.dims) > 2
-        return known.get(dim) or (Axis.BATCH if "batch" in dim.lower() or leads else None)
+        return known.get(dim) or (Axis.BATCH if "batch" in dim.lower() else None)
 
-    return [
-        Input(e.value, e.name, e.dtype, e.role, e.dims, tuple(axis_of(e, i) for i in range(len(e.dims))), e.present)
-        for e in inputs
-    ]
+    return [replace(entry, axes=tuple(axis_of(entry, i) for i in range(len(entry.dims)))) for entry in inputs]
 
 
 def _appended_output(past: ir.Value) -> str | None:

@@ -19,8 +19,10 @@ from ort_attention.errors import InputError, MismatchError, describe_error
 from ort_attention.files import as_model
 from ort_attention.generation import Generator
 from ort_attention.runtime import sessions
-from ort_attention.verification.compare import Arrays, Limit, default_tolerance, largest_difference, precisions
-from ort_attention.verification.feeds import FeedMaker, Step, table_rows
+from ort_attention.verification.compare import Arrays, largest_difference
+from ort_attention.verification.feeds import FeedMaker, Step
+from ort_attention.verification.limits import Limit, default_tolerance, precisions
+from ort_attention.verification.readers import table_rows
 
 _DECODE_STEPS = 16
 _ROUNDS = 3

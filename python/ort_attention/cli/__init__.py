@@ -31,7 +31,8 @@ _EPILOG = """examples:
   ort-attention generate smollm2-fused "Why is the sky blue?"
   ort-attention fuse --help
 
-exit status: 0 done; 1 outputs differ, or --strict left attention unfused; 2 bad input or usage"""
+exit status: 0 done; 1 outputs differ, or --strict or --require-verified objects;
+2 bad input or usage; 3 a fault in ort-attention"""
 _DIFFERENT, _BAD_INPUT, _OUR_FAULT, _SIGNALLED = 1, 2, 3, 128
 
 

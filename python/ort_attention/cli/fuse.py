@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import functools
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from ort_attention.generation.calibration import read_prompts
 from ort_attention.passes.cache.quantise import FORMATS
 from ort_attention.passes.options import Options
 from ort_attention.verification.compare import Arrays
+from ort_attention.verification.host import hosting
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="compute no padding, whose rows become zeros; by default only where no output can show that",
     )
     options.add_inputs(parser)
-    parser.add_argument("--no-verify", action="store_true", help="do not compare the result with the original")
+    checking = parser.add_mutually_exclusive_group()
+    checking.add_argument("--no-verify", action="store_true", help="do not compare the result with the original")
+    checking.add_argument("--require-verified", action="store_true", help="write nothing and exit 1 if unverified")
+    options.add_verify_seconds(parser)
     options.add_json(parser)
     cache = parser.add_argument_group("other forms of the cache; these change the model's inputs")
     form = cache.add_mutually_exclusive_group()
@@ -60,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     if bool(args.kv_cache) != bool(args.calibrate):
         raise InputError("--kv-cache and --calibrate PROMPTS.txt go together")
     pairs = pair_models(args.input, args.output)
-    with terminal.progress() as show:
+    with terminal.progress() as show, hosting():
         show("reading")
         originals = [load_model(source) for source, _ in pairs]
         given = options.inputs_for_each(args.inputs, originals)
@@ -71,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
             progress = functools.partial(lambda name, text: show(f"{name}: {text}"), source.name)
             fused = run_job(original, _job(args, source, inputs, has_cache=original in cached), progress)
             outcomes.append(_Outcome(Rewritten(source, target, original, fused.model), fused))
-        if not (objection := _objection(outcomes, args.strict)):
+        if not (objection := _objection(outcomes, args)):
             show("writing")
             write_all([outcome.files for outcome in outcomes], args.input, Path(args.output))
 
@@ -83,7 +88,10 @@ def run(args: argparse.Namespace) -> int:
         for outcome in outcomes:
             _print(outcome)
         if not objection:
-            terminal.say(f"Wrote {args.output if args.input.is_dir() else pairs[0][1]}")
+            _print_closing(outcomes, Path(args.output) if args.input.is_dir() else pairs[0][1], args)
+    for outcome in outcomes if not objection and not args.no_verify else ():
+        if outcome.fused.is_unverified:
+            terminal.warn(f"{outcome.files.source}: {outcome.fused.advice()}")
     if objection:
         terminal.fail(f"nothing was written: {objection}")
     return int(bool(objection))
@@ -99,15 +107,19 @@ def _job(args: argparse.Namespace, source: Path, inputs: Arrays | None, *, has_c
         kv_cache=kv_cache,
         prompts=read_prompts(args.calibrate, lambda: tokenizer_of(source, args.tokenizer)) if kv_cache else (),
         verify=not args.no_verify,
+        verify_seconds=args.verify_seconds,
         inputs=inputs,
     )
 
 
-def _objection(outcomes: list[_Outcome], strict: bool) -> str | None:
-    if any(outcome.fused.verification.failures for outcome in outcomes):
-        return "the fused model does not match the original"
+def _objection(outcomes: list[_Outcome], args: argparse.Namespace) -> str | None:
+    for fused in (outcome.fused for outcome in outcomes):
+        if fused.verification.failures:
+            return f"the fused model does not match the original; {fused.advice()}"
+        if args.require_verified and fused.is_unverified:
+            return f"--require-verified, and {fused.advice()}"
     left = sum(layer.kind == "attention" for outcome in outcomes for layer in outcome.fused.report.left)
-    return f"--strict, and {left} of the attention layers could not be fused" if strict and left else None
+    return f"--strict, and {left} of the attention layers could not be fused" if args.strict and left else None
 
 
 def _as_json(outcome: _Outcome) -> dict[str, Any]:
@@ -132,3 +144,15 @@ def _print(outcome: _Outcome) -> None:
             f"perplexity from {change.perplexity_before:.2f} to {change.perplexity_after:.2f}."
         )
     terminal.say("")
+
+
+def _print_closing(outcomes: list[_Outcome], output: Path, args: argparse.Namespace) -> None:
+    if not (changed := [outcome for outcome in outcomes if outcome.fused.report.changed]):
+        same = output.resolve() == args.input.resolve()
+        terminal.say(f"Nothing was changed{'' if same else f': {output} is a copy of the input'}.", "yellow")
+        return
+    terminal.say(f"Wrote {output}")
+    terminal.say("Load it with the options that ort_attention.register(onnxruntime.SessionOptions()) returns.")
+    files = changed[0].files
+    if files.source.resolve() != files.target.resolve() and not changed[0].fused.report.already_fused:
+        terminal.say(f"Next, see what it gains: {shlex.join(['ort-attention', 'bench', str(files.source)])}")

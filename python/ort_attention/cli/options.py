@@ -35,6 +35,11 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--inputs", type=Path, metavar="FILE.npz", help="inputs to verify on, by name (numpy.savez)")
 
 
+def add_verify_seconds(parser: argparse.ArgumentParser) -> None:
+    summary = "the most time that verifying a model may take (default: 40, and 30 more for each GiB of weights)"
+    parser.add_argument("--verify-seconds", type=number(float, 0), metavar="N", help=summary)
+
+
 def add_paths(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("input", type=Path, help="an .onnx file, or a folder as it was exported")
     parser.add_argument("-o", "--output", required=True, help="a file or folder; it may be the input")

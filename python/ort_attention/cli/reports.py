@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from ort_attention.cli import terminal
-from ort_attention.passes.pipeline import Report
+from ort_attention.passes.report import Layer, Report
 from ort_attention.verification import Verification
 
 _LAYER_FIELDS = ("name", "kind", "fused", "operator", "absorbed", "notes", "reason", "hint")
@@ -32,15 +33,12 @@ def verification_json(verification: Verification) -> dict[str, Any]:
 
 def print_report(report: Report) -> None:
     """Layers with the same outcome share a row."""
-    groups: dict[tuple[str, str], list[int]] = {}
+    groups: dict[tuple[str, ...], list[int]] = {}
     for index, layer in enumerate(report.layers):
-        if layer.operator:
-            outcome = layer.operator, "; ".join([", ".join(layer.absorbed) or "attention", *layer.notes])
-        else:
-            outcome = "left alone", f"{layer.name}: {layer.reason}; {layer.hint}"
-        groups.setdefault(outcome, []).append(index)
+        groups.setdefault(_without_names(_outcome(layer)), []).append(index)
     if groups:
-        terminal.print_table(("layers", "now", "absorbed, or why not"), [(_ranges(v), *k) for k, v in groups.items()])
+        rows = [(_ranges(indices), *_outcome(report.layers[indices[0]], len(indices))) for indices in groups.values()]
+        terminal.print_table(("layers", "now", "absorbed, or why not"), rows)
         terminal.say(f"Fused {len(report.fused)} of {len(report.layers)}.", "yellow" if report.left else "green")
     elif report.already_fused:
         terminal.say(f"Already fused ({report.already_fused} nodes).")
@@ -53,6 +51,19 @@ def print_report(report: Report) -> None:
         terminal.say("The cache may be bound in place.")
     elif report.in_place_reason and report.fused:
         terminal.say(f"The cache is not safe in place: {report.in_place_reason}.", "yellow")
+
+
+def _outcome(layer: Layer, alike: int | None = None) -> tuple[str, str]:
+    """With `alike`, the number of layers that this one stands for, a layer that was left is named."""
+    if layer.operator:
+        return layer.operator, "; ".join([", ".join(layer.absorbed) or "attention", *layer.notes])
+    name = "" if alike is None else f"{layer.name}{f' and {alike - 1} more' * (alike > 1)}: "
+    return "left alone", f"{name}{layer.reason}; {layer.hint}"
+
+
+def _without_names(texts: Sequence[str]) -> tuple[str, ...]:
+    """Layers are alike if only the nodes and values that are quoted differ."""
+    return tuple(re.sub(r"(?<!\w)'[^']*'", "''", text) for text in texts)
 
 
 def _ranges(indices: Sequence[int]) -> str:
@@ -81,7 +92,9 @@ def print_verdict(verification: Verification) -> None:
         terminal.say(f"Unverified: {'; '.join(verification.notes)}.", "yellow")
         return
     if failures:
-        terminal.say(f"Different in {len(failures)} of {len(checks)} checks: {failures[0].describe()}.", "red")
+        terminal.say(
+            f"Different in {len(failures)} of {len(checks)} checks: {verification.first_failure.describe()}.", "red"
+        )
     else:
         largest = max(check.error or 0 for check in checks)
         terminal.say(f"Equal in {len(checks)} checks; the largest relative error is {largest:.1e}.", "green")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from ort_attention.api import verify_rewrite
+from ort_attention.api import Job, verify_rewrite
 from ort_attention.cli import options, reports, terminal
 from ort_attention.cli.writing import Rewritten, write_all
 from ort_attention.files import load_model
@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_paths(parser)
     options.add_inputs(parser)
     parser.add_argument("--no-verify", action="store_true", help="do not compare the result with the original")
+    options.add_verify_seconds(parser)
     options.add_json(parser)
 
 
@@ -34,7 +35,12 @@ def run(args: argparse.Namespace) -> int:
             if count := len(our_nodes(original)):
                 progress(f"{source.name}: expanding")
                 unfuse_model(model := original.clone())
-            verification = verify_rewrite(original, model, enabled=not args.no_verify, inputs=inputs, progress=progress)
+            verification = verify_rewrite(
+                original,
+                model,
+                Job(verify=not args.no_verify, verify_seconds=args.verify_seconds, inputs=inputs),
+                progress,
+            )
             results.append((Rewritten(source, target, original, model), count, verification))
         if equal := not any(verification.failures for *_, verification in results):
             progress("writing")
@@ -58,6 +64,9 @@ def run(args: argparse.Namespace) -> int:
                 reports.print_verdict(verification)
         if equal:
             terminal.say(f"Wrote {args.output}")
+    for files, count, verification in results:
+        if count and not args.no_verify and verification.status == "unverified":
+            terminal.warn(f"{files.source}: the expanded model is unverified: {'; '.join(verification.notes)}")
     if not equal:
         terminal.fail("nothing was written: the expanded model does not match the fused one")
     return int(not equal)

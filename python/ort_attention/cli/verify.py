@@ -19,15 +19,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tolerance",
         type=options.number(float, 0),
-        help="the largest difference allowed in an output, over its largest value (default: by the models' type)",
+        help="the largest difference allowed in an output, over its largest value (default: by its type and noise)",
     )
+    options.add_verify_seconds(parser)
     options.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     inputs = options.load_inputs(args.inputs)
     with terminal.progress() as progress:
-        verification = verify(args.first, args.second, inputs=inputs, tolerance=args.tolerance, progress=progress)
+        verification = verify(
+            args.first,
+            args.second,
+            inputs=inputs,
+            tolerance=args.tolerance,
+            seconds=args.verify_seconds,
+            progress=progress,
+        )
     if args.json:
         terminal.print_json(reports.verification_json(verification))
     else:

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from ort_attention.errors import InputError, first_cause
 from ort_attention.files import wire
-from ort_attention.files.tensors import FileTensor, replace_tensors
+from ort_attention.files.tensors import FileTensor, identity_of, replace_tensors
 from ort_attention.graph.reading import all_nodes
 from ort_attention.graph.stamp import check_opset
 
@@ -75,6 +75,7 @@ def load_model(path: str | os.PathLike[str]) -> ir.Model:
     """Loads the graph. Large weights stay on disk, whether they are external data or part of the file."""
     path = Path(path)
     _check_file(path, f"'{path}'")
+    identity = identity_of(path)
     try:
         with path.open("rb") as file:
             proto, places = wire.read_without_weights(file)
@@ -89,7 +90,7 @@ def load_model(path: str | os.PathLike[str]) -> ir.Model:
         value = model.graph.initializers[name]
         assert value.const_value is not None
         _check_length(path, value.const_value, len(place))
-        value.const_value = FileTensor(value.const_value, path.resolve(), place.start, inline=True)
+        value.const_value = FileTensor(value.const_value, path.resolve(), place.start, inline=True, identity=identity)
     return model
 
 
@@ -189,4 +190,4 @@ def _external_tensor(model_path: Path, tensor: ir.ExternalTensor, file: Path) ->
             f"the external data '{tensor.location}' of '{model_path}' is cut off: "
             f"it has {size} bytes, and '{tensor.name}' ends at {offset + tensor.nbytes}"
         )
-    return FileTensor(tensor, file, offset, inline=False)
+    return FileTensor(tensor, file, offset, inline=False, identity=identity_of(file))

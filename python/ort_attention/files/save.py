@@ -22,6 +22,7 @@ from ort_attention.files.tensors import (
     LARGE_BYTES,
     FileTensor,
     all_tensors,
+    identity_of,
     replace_tensors,
     weight_bytes,
     write_tensor,
@@ -60,7 +61,7 @@ def serialize(model: ir.Model, place: Callable[[ir.TensorProtocol], tuple[Path, 
         replace_tensors(model, lambda tensor: originals.get(id(tensor)))
 
 
-def _is_large(tensor: ir.TensorProtocol) -> bool:
+def is_large(tensor: ir.TensorProtocol) -> bool:
     return tensor.dtype != ir.DataType.STRING and tensor.nbytes >= LARGE_BYTES
 
 
@@ -70,6 +71,16 @@ def _is_external(tensor: ir.TensorProtocol) -> bool:
 
 def data_files(model: ir.Model) -> set[Path]:
     return {tensor.file for tensor in all_tensors(model) if isinstance(tensor, FileTensor) and not tensor.inline}
+
+
+def write_data(tensors: dict[int, ir.TensorProtocol], file: BinaryIO, path: Path) -> dict[int, FileTensor]:
+    """Returns where each tensor lies, once `file` has the name `path`."""
+    written = {}
+    for key, tensor in tensors.items():
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        written[key] = FileTensor(tensor, path, file.tell(), inline=False)
+        write_tensor(tensor, file)
+    return written
 
 
 class Transaction:
@@ -122,8 +133,9 @@ class Transaction:
         """Weights in the `own` data files of the model that is being replaced stay where they are."""
         written: dict[int, FileTensor] = {}
         pending: dict[int, ir.TensorProtocol] = {}
-        for tensor in filter(_is_large, all_tensors(model)):
+        for tensor in filter(is_large, all_tensors(model)):
             if isinstance(tensor, FileTensor) and tensor.file in own and tensor.file.is_relative_to(path.parent):
+                tensor.check_unchanged()
                 written[id(tensor)] = tensor
             else:
                 pending[id(tensor)] = tensor
@@ -131,10 +143,7 @@ class Transaction:
             names = (f"{_stem(path)}{f'.{number}' if number else ''}.data" for number in itertools.count())
             data_path = next(path.parent / name for name in names if not os.path.lexists(path.parent / name))
             with self._create(data_path) as data:
-                for key, tensor in pending.items():
-                    data.write(bytes(-data.tell() % _ALIGNMENT))
-                    written[key] = FileTensor(tensor, data_path, data.tell(), inline=False)
-                    write_tensor(tensor, data)
+                written |= write_data(pending, data, data_path)
 
         def place(tensor: ir.TensorProtocol) -> tuple[Path, int] | None:
             new = written.get(id(tensor))
@@ -172,6 +181,8 @@ class Transaction:
             with _writing(path):
                 partial.replace(path)
         for model, moved in self._moved:
+            for tensor in moved.values():
+                tensor.identity = identity_of(tensor.file)
             replace_tensors(model, lambda tensor, moved=moved: moved.get(id(tensor)))  # type: ignore[misc]
         for folder in {file.parent for file in self._obsolete}:
             for neighbour in filter(None, map(_load_if_model, folder.glob("*.onnx*"))):
@@ -219,7 +230,7 @@ def _load_if_model(path: Path) -> ir.Model | None:
 
 def _write_whole(model: ir.Model, file: BinaryIO, path: Path) -> dict[int, FileTensor]:
     values = model.graph.initializers.items()
-    weights = {name: v.const_value for name, v in values if v.const_value is not None and _is_large(v.const_value)}
+    weights = {name: v.const_value for name, v in values if v.const_value is not None and is_large(v.const_value)}
     streamed = set(map(id, weights.values()))
     proto = serialize(model, lambda tensor: (path, 0) if id(tensor) in streamed else None)
     small = [tensor for tensor in proto.graph.initializer if tensor.name not in weights]

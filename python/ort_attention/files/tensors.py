@@ -7,13 +7,24 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 import onnx_ir as ir
 
+from ort_attention.errors import InputError
 from ort_attention.graph.reading import all_nodes
 
 # Smaller tensors are shapes, scales and tables, which shape inference and the fuser must be able to read.
 LARGE_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 20
+
+
+Identity = tuple[int, int, int]
+
+
+def identity_of(file: Path) -> Identity:
+    """What changes when a file is replaced or written to."""
+    status = file.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class FileTensor(ir.ExternalTensor):
@@ -22,11 +33,25 @@ class FileTensor(ir.ExternalTensor):
     The location is absolute. That turns off onnx_ir's checks, which refuse the links in Hugging Face's cache.
     """
 
-    def __init__(self, like: ir.TensorProtocol, file: Path, offset: int, *, inline: bool) -> None:
+    def __init__(
+        self, like: ir.TensorProtocol, file: Path, offset: int, *, inline: bool, identity: Identity | None = None
+    ) -> None:
         shape = ir.Shape(like.shape.numpy())
         super().__init__(file, offset, like.nbytes, like.dtype, shape=shape, name=like.name or "")
         self.file = file
         self.inline = inline
+        self.identity = identity  # of the file when it was loaded
+
+    def check_unchanged(self) -> None:
+        if self.identity is not None and not (self.file.exists() and identity_of(self.file) == self.identity):
+            raise InputError(f"'{self.file}' was changed or removed after the model was read from it; read it again")
+
+    def numpy(self) -> np.ndarray:
+        self.check_unchanged()
+        return super().numpy()
+
+    def tobytes(self) -> bytes:
+        return b"".join(_chunks(self))
 
 
 def _chunks(tensor: ir.TensorProtocol, size: int = _CHUNK_BYTES) -> Iterator[bytes | memoryview]:
@@ -34,6 +59,7 @@ def _chunks(tensor: ir.TensorProtocol, size: int = _CHUNK_BYTES) -> Iterator[byt
         content = memoryview(tensor.tobytes())
         yield from (content[done : done + size] for done in range(0, len(content), size))
         return
+    tensor.check_unchanged()
     with tensor.file.open("rb") as source:
         source.seek(tensor.offset or 0)
         for done in range(0, tensor.nbytes, size):

@@ -16,13 +16,15 @@ from ort_attention.files.text import read_text
 from ort_attention.generation.generator import Generator
 from ort_attention.generation.text import Text
 from ort_attention.passes.cache.quantise import Peaks
-from ort_attention.verification.checker import Progress
+from ort_attention.verification import Check, Progress
+from ort_attention.verification.compare import Difference
 
 Prompts = Sequence[Sequence[int]]
 # A file with a prompt on each line, or the prompts themselves, as texts or as token ids.
 Calibration = str | os.PathLike[str] | Sequence[str] | Prompts
 
 _MOST_TOKENS = 512  # longer prompts are cut into pieces
+_MOST_CHANGE = 0.25
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,10 @@ class LogitChange:
     same_choice: float  # the share of positions whose likeliest token stays
     perplexity_before: float
     perplexity_after: float
+    relative: float  # the root mean square of the change, over that of the logits about each token's mean
+
+    def check(self) -> Check:
+        return Check.of("cache", "calibration prompts", Difference(self.relative, "logits"), _MOST_CHANGE)
 
 
 def read_prompts(calibration: Calibration, tokenizer: Callable[[], Path]) -> Prompts:
@@ -65,16 +71,21 @@ def channel_peaks(model: ir.Model, prompts: Prompts, progress: Progress = lambda
 
 def measure_change(before: ir.Model, after: ir.Model, prompts: Prompts) -> LogitChange:
     generators = [Generator(model, capacity=max(map(len, prompts)), every_token=True) for model in (before, after)]
-    largest, gaps, same, losses = 0.0, [], [], []
+    largest, gaps, same, losses, spreads = 0.0, [], [], [], []
     for prompt in prompts:
         old, new = (generator.prefill(prompt) for generator in generators)
         gap = np.abs(old - new)
         largest = max(largest, float(gap.max()))
+        spreads += [(np.var(old - new, axis=1).sum(), np.var(old, axis=1).sum())]
         gaps += list(gap.mean(axis=1))
         same += list(old.argmax(axis=1) == new.argmax(axis=1))
         losses += list(zip(_losses(old, prompt), _losses(new, prompt), strict=True))
     perplexities = np.exp(np.mean(losses, axis=0)).tolist()
-    return LogitChange(len(same), largest, float(np.mean(gaps)), float(np.mean(same)), *perplexities)
+    moved, spread = np.sqrt(np.sum(spreads, axis=0)).tolist()
+    relative = moved / max(spread, 1e-30)
+    return LogitChange(
+        len(same), largest, float(np.mean(gaps)), float(np.mean(same)), perplexities[0], perplexities[1], relative
+    )
 
 
 def _losses(logits: np.ndarray, prompt: Sequence[int]) -> np.ndarray:

@@ -21,6 +21,7 @@ from ort_attention.passes.pipeline import rewrite_model
 from ort_attention.runtime import sessions
 from ort_attention.runtime.binding import bind
 from ort_attention.runtime.installation import onnxruntime
+from ort_attention.verification import verify_models
 
 # "growing": each call returns a longer copy. "in place": past and present are one buffer. "static": in place, and
 # each decode step has the same shapes and addresses, so that CUDA can replay it as a graph.
@@ -43,10 +44,9 @@ class Generator:
         cache: Cache | None = None,
         every_token: bool = False,
     ) -> None:
-        decoder = as_model(model)
-        self.cache = cache or _choose_cache(decoder, device)
-        self.capacity = capacity
         self.notes: list[str] = []
+        decoder, self.cache = (as_model(model), cache) if cache else _choose_cache(as_model(model), device, self.notes)
+        self.capacity = capacity
         self.device = device
         self._every_token = every_token
         self._always_wide = Signature(decoder).find(Role.USED_LENGTH) is not None
@@ -210,11 +210,18 @@ class _FixedStep(NamedTuple):
     options: Any
 
 
-def _choose_cache(model: ir.Model, device: str) -> Cache:
-    """On a GPU this also gives the model a static cache, if it can have one."""
+def _choose_cache(model: ir.Model, device: str, notes: list[str]) -> tuple[ir.Model, Cache]:
+    """On a GPU, the model that is returned has a static cache, if it can have one and still gives the same answers."""
     signature = Signature(model)
     if signature.find(Role.USED_LENGTH):
-        return "static"
+        return model, "static"
     if not is_safe_in_place(model) or not signature.find(Role.MASK):
-        return "growing"
-    return "static" if device == "cuda" and rewrite_model(model, static_cache=True).static_cache else "in place"
+        return model, "growing"
+    static = model.clone()
+    if device == "cuda" and rewrite_model(static, static_cache=True, attention_only=True).static_cache:
+        verification = verify_models(model, static, is_rewrite=True, whole=False)
+        if verification.status == "equal":
+            return static, "static"
+        why = verification.first_failure.describe() if verification.failures else "; ".join(verification.notes)
+        notes.append(f"decode steps are not replayed as a CUDA graph, since a static cache is not verified: {why}")
+    return model, "in place"

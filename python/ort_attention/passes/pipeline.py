@@ -20,6 +20,7 @@ from ort_attention.passes.cache.static import make_static
 from ort_attention.passes.options import Options
 from ort_attention.passes.report import Change, Layer, Refusal, Report
 from ort_attention.passes.respelling import respell
+from ort_attention.passes.unnoticed import unnoticed_attention
 
 __all__ = ["Layer", "Report", "rewrite_model"]
 
@@ -52,7 +53,7 @@ PASSES: tuple[Pass, ...] = (
 )
 
 
-def rewrite_model(model: ir.Model, **options: Any) -> Report:
+def rewrite_model(model: ir.Model, *, after_attention: Callable[[], None] | None = None, **options: Any) -> Report:
     """Rewrites `model` in place, without reading its large weights. `options` are the fields of `Options`."""
     chosen = Options(**options)
     report = Report(already_fused=len(our_nodes(model)))
@@ -61,6 +62,10 @@ def rewrite_model(model: ir.Model, **options: Any) -> Report:
         report.add(run(model, chosen))
         if report.changed and our_nodes(model):
             model.opset_imports[DOMAIN] = OPSET
+        if run is fuse_attention:
+            report.add(unnoticed_attention(model, report.left))
+            if after_attention:
+                after_attention()
     _settle_cache(model, chosen, report)
     return report
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_attention.runtime.sessions import to_value
+from ort_attention.runtime.values import to_value
 
 
 def bind(

@@ -53,12 +53,30 @@ def _installed(backend: str) -> Path | None:
     return next((path for folder in _PACKAGE.__path__ if (path := Path(folder, _FILES[backend])).is_file()), None)
 
 
-def register(session_options: onnxruntime.SessionOptions) -> onnxruntime.SessionOptions:
+def register(
+    session_options: onnxruntime.SessionOptions,
+    *,
+    tf32: bool | None = None,
+    fast_math: bool = False,
+    isa: str | None = None,
+) -> onnxruntime.SessionOptions:
     """Makes the operators available to sessions created with these options, and returns them. May be repeated.
+
+    `tf32` allows or forbids TF32 in float32 attention on a GPU; by default the provider's `use_tf32` decides.
+    `fast_math` allows products of lower precision on the CPU, and `isa` names the CPU's instruction set to use.
 
     Where ONNX Runtime has MIGraphX, options without providers also get ours and then MIGraphX. Create the session
     without `providers`, which would replace them.
     """
+    settings = {"tf32": None if tf32 is None else str(int(tf32)), "fast_math": "1" if fast_math else None, "isa": isa}
+    for name, value in settings.items():
+        if value is not None and plugin.config_entry(session_options, key := f"ort_attention.{name}") != value:
+            # The library reads its settings as it is registered.
+            if plugin.config_entry(session_options, _REGISTERED):
+                raise InputError(f"these options are registered already, with another {name}; use new SessionOptions")
+            if name == "isa" and isa not in (known := native().cpu_isas()):
+                raise InputError(f"isa must be one that this CPU has ({', '.join(known)}), not {isa!r}")
+            session_options.add_session_config_entry(key, value)
     register_operators(session_options)
     if plugin.is_needed(plugin.amd_providers()):
         try:

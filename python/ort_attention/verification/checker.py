@@ -1,30 +1,28 @@
-"""Takes two models through the planned calls, first layer by layer and then whole."""
+"""Compares two models, first layer by layer and then whole."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ort_attention.analysis.signature import Input, Role, Signature
+from ort_attention.analysis.signature import Signature
 from ort_attention.errors import InputError
-from ort_attention.files.tensors import same_content, weight_bytes
-from ort_attention.graph.operators import our_nodes
+from ort_attention.files.tensors import weight_bytes
 from ort_attention.runtime.installation import onnxruntime
 from ort_attention.runtime.library import get_library_path
-from ort_attention.verification.compare import Arrays, Difference, Limit
-from ort_attention.verification.feeds import FeedMaker, Step, given_feeds
+from ort_attention.verification.budget import Budget, OverBudget
+from ort_attention.verification.calls import Depth, MadeUpCalls, Progress
+from ort_attention.verification.compare import Arrays, Difference
+from ort_attention.verification.copies import without_int8_products, without_randomness
+from ort_attention.verification.feeds import given_feeds
+from ort_attention.verification.host import hosting
 from ort_attention.verification.isolate import isolate_layers
-from ort_attention.verification.judge import Judge, quantised_presents
+from ort_attention.verification.judge import Judge
+from ort_attention.verification.quantised import Codes
 from ort_attention.verification.results import Check, Verification
-from ort_attention.verification.runners import ReferenceRunner
-from ort_attention.verification.steps import Plan
-
-Progress = Callable[[str], None]
-
-WHOLE_MODEL_BYTES = 1 << 30
+from ort_attention.verification.runners import ReferenceRunner, Rig
 
 
 def verify_models(
@@ -34,46 +32,104 @@ def verify_models(
     inputs: Arrays | None = None,
     tolerance: float | None = None,
     is_rewrite: bool = False,
+    stage: ir.Model | None = None,
+    whole: bool = True,
+    seconds: float | None = None,
     progress: Progress = lambda _: None,
 ) -> Verification:
-    """Compares `candidate` with `original`, on made-up inputs or on `inputs`.
+    """Compares `candidate` with `original`, on made-up inputs or on `inputs`; a rewrite, on both.
 
-    A rewrite is always tried on made-up inputs too. It shares its weights, so a large one is not run whole.
+    `stage` is the candidate as it was when only its attention had been rewritten. It still has all the original's
+    projections, so it is the better one to take through every call layer by layer.
     """
     onnxruntime()
     get_library_path()
-    models = [original, _with_names_of(original, candidate)]
+    candidate = without_randomness(_with_names_of(original, candidate))
+    original, candidate = without_int8_products(without_randomness(original), candidate)
     result = Verification()
+    with hosting() as host:
+        rig = Rig(host, Budget(weight_bytes(original), seconds))
+        scopes = _Scopes(rig, result, inputs, tolerance, is_rewrite, progress)
+        # The scales of a quantised cache fit the real activations, not noise.
+        if Codes(Signature(original), Signature(candidate)).same:
+            rig.budget.allot(0.4 if whole else 1)
+            scopes.layers(original, without_randomness(stage or candidate), Depth.ALL)
+            if stage and not result.failures:
+                rig.budget.allot(0.2)
+                scopes.layers(original, candidate, Depth.ONE)
+        if not result.checks:
+            result.notes.clear()  # whatever stopped the layers is found again, if it matters
+        if not result.checks or (whole and not result.failures):
+            rig.budget.allot(1)
+            scopes.compare(original, candidate, None, Depth.FEW if result.checks else Depth.ALL)
+    return result
 
-    def compare(pair: list[ir.Model], limit: Limit) -> None:
-        progress("loading")
-        judge = Judge(pair[0], pair[1], limit, tolerance)
-        if not _both_load(judge, result, is_rewrite):
-            return
-        if inputs is not None:
-            checks = judge.compare(given_feeds(judge.original.signature, inputs), in_place_too=False)
-            if not checks and limit != Limit.LAYERS:
+
+@dataclass
+class _Scopes:
+    rig: Rig
+    result: Verification
+    inputs: Arrays | None
+    tolerance: float | None
+    is_rewrite: bool
+    progress: Progress
+
+    def layers(self, original: ir.Model, candidate: ir.Model, depth: Depth) -> None:
+        self.progress("cutting the models into layers")
+        if layers := isolate_layers(original, candidate):
+            self.compare(layers.models[0], layers.models[1], layers.attention, depth)
+
+    def compare(self, original: ir.Model, candidate: ir.Model, layers: dict[str, int] | None, depth: Depth) -> None:
+        self.progress("loading")
+        before = len(self.result.checks)
+        try:
+            judge = Judge(original, candidate, self.rig, self.tolerance, layers)
+            if self._both_load(judge):
+                self._call(judge, depth)
+        except OverBudget as over:
+            share = "in part" if len(self.result.checks) > before else "not"
+            self.result.note(f"the {'whole models' if layers is None else 'layers'} were {share} compared: {over}")
+        finally:
+            self.rig.host.clear()
+        if layers is None and len(self.result.checks) == before > 0:
+            self.result.note("only the layers were compared, not the whole models")
+
+    def _call(self, judge: Judge, depth: Depth) -> None:
+        result, is_whole = self.result, judge.scope == "model"
+        # The noise that stands in for a projection goes by rows, and a packed model has none for padding.
+        if self.inputs is not None and (is_whole or not judge.packed):
+            checks = judge.compare(given_feeds(judge.original.signature, self.inputs), made_up=False)
+            if not checks and is_whole and not judge.unsteady:
                 raise InputError(f"the first model gives no answer on the given inputs: {judge.refusal}")
             result.checks += checks
-        if inputs is None or is_rewrite:
-            _MadeUpCalls(judge, pair, result, progress).run()
-        if limit != Limit.LAYERS and judge.unanswered and any(check.scope == judge.scope for check in result.checks):
-            names = ", ".join(map(repr, sorted(judge.unanswered)[:5]))
+        if self.inputs is None or self.is_rewrite:
+            MadeUpCalls(judge, self.rig.budget, result, self.progress).run(depth)
+        if is_whole and judge.unanswered and any(check.scope == judge.scope for check in result.checks):
+            names = _some(judge.unanswered)
             result.note(f"not compared, because the first model gives only NaN or no tensor there: {names}")
+        if is_whole and judge.unsteady:
+            names = _some(judge.unsteady)
+            result.note(f"not compared in every call, because one rounding in the first model upsets them: {names}")
 
-    # The scales of a quantised cache fit the real activations, not noise.
-    same_cache = quantised_presents(Signature(models[0])) == quantised_presents(Signature(models[1]))
-    if same_cache and (layers := isolate_layers(*models)):
-        compare(layers, Limit.LAYERS)
-    if not result.checks:
-        result.notes.clear()  # whatever stopped the layers is found again, if it matters
-        compare(models, Limit.MODEL)
-    elif is_rewrite and weight_bytes(original) > WHOLE_MODEL_BYTES:
-        result.note("the model is large, so its layers were compared one by one; 'verify' also runs it whole")
-    elif not result.failures:
-        derived = is_rewrite or (any(map(our_nodes, models)) and _same_weights(*models))
-        compare(models, Limit.AFTER_LAYERS if derived else Limit.MODEL)
-    return result
+    def _both_load(self, judge: Judge) -> bool:
+        """A failure to load the cut models says nothing about the whole ones, which are then tried."""
+        result = self.result
+        if error := judge.original.load():
+            if judge.scope == "model":
+                result.note(f"nothing here can run the first model: {error}")
+        elif (error := judge.candidate.load()) and judge.scope == "model":
+            found = Difference(math.inf, "", f"the second model does not load: {error}")
+            if isinstance(judge.original, ReferenceRunner):
+                result.note(f"ONNX Runtime loads neither model: {judge.plain.load()}")
+            elif self.is_rewrite or result.checks:
+                result.checks.append(Check.of(judge.scope, "loading", found, judge.floor("")))
+            else:
+                result.note(str(found.detail))
+        return not error
+
+
+def _some(names: set[str]) -> str:
+    return ", ".join(map(repr, sorted(names)[:5]))
 
 
 def _with_names_of(original: ir.Model, candidate: ir.Model) -> ir.Model:
@@ -86,77 +142,3 @@ def _with_names_of(original: ir.Model, candidate: ir.Model) -> ir.Model:
             for value, name in zip(side(result), first, strict=True):
                 value.name = name
     return result
-
-
-def _same_weights(*models: ir.Model) -> bool:
-    first, second = ({name: v.const_value for name, v in model.graph.initializers.items()} for model in models)
-    return all(same_content(a, b) for name, a in first.items() if a is not None and (b := second.get(name)) is not None)
-
-
-def _both_load(judge: Judge, result: Verification, is_rewrite: bool) -> bool:
-    """A failure to load the cut models says nothing about the whole ones, which are then tried."""
-    if error := judge.original.load_error:
-        result.note(f"nothing here can run the first model: {error}")
-    elif error := judge.candidate.load_error:
-        found = Difference(math.inf, "", f"the second model does not load: {error}")
-        if isinstance(judge.original, ReferenceRunner):
-            result.note(f"ONNX Runtime loads neither model: {judge.plain.load_error}")
-        elif judge.scope == "model" and (is_rewrite or result.checks):
-            result.checks.append(Check.of(judge.scope, "loading", found, judge.tolerance))
-        else:
-            result.note(str(found.detail))
-    return not error
-
-
-def _inputs_of_both(first: Signature, second: Signature) -> list[Input]:
-    ours, theirs = ({entry.name: entry for entry in signature.inputs} for signature in (first, second))
-    inputs = theirs | ours
-    for name in sorted(ours.keys() ^ theirs.keys()):
-        if inputs[name].role not in (Role.MASK, Role.POSITIONS, Role.USED_LENGTH):
-            raise InputError(f"the models take different inputs: only one of them has '{name}'")
-    return list(inputs.values())
-
-
-class _MadeUpCalls:
-    def __init__(self, judge: Judge, models: list[ir.Model], result: Verification, progress: Progress) -> None:
-        self._judge, self._result, self._progress = judge, result, progress
-        signature = judge.original.signature
-        self._plan = Plan(signature, models, prompts_only=bool(judge.ignored))
-        self._maker = FeedMaker(_inputs_of_both(signature, judge.candidate.signature), signature.fixed_sizes())
-        self._bytes_per_token = 0.0
-
-    def run(self) -> None:
-        plan, result = self._plan, self._result
-        is_first_scope = all(check.scope == self._judge.scope for check in result.checks)
-        done = next(filter(None, (list(filter(self._compare, group)) for group in plan.short_steps())), [])
-        if not result.checks:
-            refusal = self._judge.refusal or "it gives no numbers to compare"
-            result.note(f"no made-up inputs suit the first model ({refusal}); pass some with --inputs")
-        if not done or result.failures or not plan.is_text(done[0]):
-            return
-        done += self._first_accepted([plan.single_token()])
-        done += self._first_accepted(plan.long_pasts())
-        if is_first_scope:
-            done += self._first_accepted(plan.long_prompts(self._bytes_per_token))  # the costliest call of all
-            longest = max(step.past + step.new for step in done)
-            if beyond := [window for window in plan.windows if window >= longest]:
-                result.note(f"the longest call that could be made has {longest} tokens, within a window of {beyond[0]}")
-
-    def _first_accepted(self, groups: Iterable[list[Step]]) -> list[Step]:
-        """Runs the first group whose first step the original accepts. Returns the steps that were compared."""
-        for first, *others in filter(None, groups):
-            if self._compare(first):
-                return [first, *filter(self._compare, others)]
-        return []
-
-    def _compare(self, step: Step) -> bool:
-        self._progress(f"comparing the {self._judge.scope}: {step}")
-        try:
-            feeds = self._maker.make(step)
-        except (InputError, TypeError, ValueError) as error:  # numpy's, for inputs that are no numeric tensors
-            self._judge.refusal = self._judge.refusal or str(error)
-            return False
-        self._result.checks += (checks := self._judge.compare(feeds, in_place_too=True))
-        self._bytes_per_token = self._bytes_per_token or self._judge.output_bytes / (step.batch * step.new)
-        # Tracing often bakes in a batch of one, whatever the shapes say.
-        return bool(checks) or (step.batch > 1 and self._compare(dataclasses.replace(step, batch=1)))

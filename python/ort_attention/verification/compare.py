@@ -2,58 +2,11 @@
 
 from __future__ import annotations
 
-import enum
 from dataclasses import dataclass
 
 import numpy as np
-import onnx_ir as ir
-
-from ort_attention.files.tensors import all_tensors
-from ort_attention.graph.reading import all_nodes, attribute
 
 Arrays = dict[str, np.ndarray]
-
-
-class Limit(enum.IntEnum):
-    """The columns of the tolerance table."""
-
-    # One layer adds a few roundings of its type, or in float32 the order of long sums.
-    LAYERS = 0
-    # A whole model carries those through every later layer.
-    MODEL = 1
-    # A trained model can magnify them a hundredfold (SmolLM2: 1e-6 in its layers, 1.6e-4 whole). Where the weights are
-    # the same and the layers were equal, the whole run is only there for what needs real values, such as an overflow.
-    AFTER_LAYERS = 2
-
-
-# The largest difference in an output, over its largest value.
-_TOLERANCES = {
-    "float32": (5e-5, 2e-4, 5e-3),
-    "float16": (5e-3, 2e-2, 2e-2),
-    "bfloat16": (4e-2, 1e-1, 1e-1),
-    # An activation that is rounded to 8 bits turns the smallest difference into a whole step.
-    "int8": (2e-2, 2e-1, 5e-1),
-}
-_QUANTISERS = {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
-_INT8_ACCURACY_LEVEL = 4
-
-
-def precisions(model: ir.Model) -> set[str]:
-    """The keys of the tolerance table that the model computes in."""
-    nodes = list(all_nodes(model))
-    types = {value.dtype for value in (*model.graph.inputs, *model.graph.outputs)}
-    types |= {attribute(node, "to") for node in nodes if node.op_type == "Cast"}
-    types |= {tensor.dtype for tensor in all_tensors(model)}
-    found = {"float32", *(str(half.numpy()) for half in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) if half in types)}
-    for node in nodes:
-        quantises_cache = attribute(node, "k_quant_type", "NONE") != "NONE"
-        if node.op_type in _QUANTISERS or attribute(node, "accuracy_level") == _INT8_ACCURACY_LEVEL or quantises_cache:
-            found.add("int8")
-    return found
-
-
-def default_tolerance(found: set[str], limit: Limit) -> float:
-    return max(_TOLERANCES[precision][limit] for precision in found)
 
 
 @dataclass(frozen=True)
@@ -67,10 +20,13 @@ def has_answer(expected: np.ndarray) -> bool:
     return expected.dtype.kind in "OUS" or not expected.size or not np.isnan(expected).all()
 
 
+def differences(expected: Arrays, actual: Arrays, real: list[np.ndarray]) -> list[Difference]:
+    """Of the outputs that have something to compare. `real` holds [batch, tokens] masks of the positions that count."""
+    return list(filter(None, (_difference(name, values, actual.get(name), real) for name, values in expected.items())))
+
+
 def largest_difference(expected: Arrays, actual: Arrays, real: list[np.ndarray]) -> Difference | None:
-    """None if there was nothing to compare. `real` holds [batch, tokens] masks of the positions that count."""
-    differences = [_difference(name, values, actual.get(name), real) for name, values in expected.items()]
-    return max(filter(None, differences), key=lambda difference: difference.error, default=None)
+    return max(differences(expected, actual, real), key=lambda difference: difference.error, default=None)
 
 
 def _difference(

@@ -6,33 +6,35 @@ do not grow from layer to layer, and attention sees strong, varied scores whatev
 
 from __future__ import annotations
 
+import itertools
 import re
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
+from ort_attention.analysis.signature import Signature
 from ort_attention.files.tensors import same_content
 from ort_attention.graph.builder import Builder
-from ort_attention.graph.reading import attribute, constant_of, inline_functions, tidy
+from ort_attention.graph.reading import data_needs, inline_functions, subgraphs, tidy
+from ort_attention.verification.copies import repeat_rows
+from ort_attention.verification.projections import Projection, projection_of
+
+PROBE = "input of "  # what the names of the added outputs begin with
 
 _NOISE_ROWS = 61
 _NOISE_TABLES = 4  # of each width, so that Q, K and V differ
-_SMALLEST_WEIGHT = 16  # narrower products compute angles or positions
 _SAMPLED_CHANNELS = 16  # of an activation that no attention contributes to
 _ATTENTION = re.compile("Attention|Rotary|Softmax")
 
 
 @dataclass(frozen=True)
-class _Projection:
-    input: ir.Value
-    output: ir.Value
-    width: int
-    dtype: ir.DataType
-    weight: ir.TensorProtocol
+class Layers:
+    models: list[ir.Model]
+    attention: dict[str, int]  # for each output that attention contributes to, the last such layer, counted from 0
 
 
-def isolate_layers(*originals: ir.Model) -> list[ir.Model] | None:
+def isolate_layers(*originals: ir.Model) -> Layers | None:
     """None if the models share no projection."""
     models = [model.clone() for model in originals]
     for model in models:
@@ -42,10 +44,12 @@ def isolate_layers(*originals: ir.Model) -> list[ir.Model] | None:
     if not names or min(model.opset_imports.get("", 0) for model in models) < 11:
         return None
     cuts = [{name: projections[name] for name in names} for projections in found]
-    attended = set().union(*map(_fed_by_attention, models, cuts))
+    attended = [_fed_by_attention(model, projections) for model, projections in zip(models, cuts, strict=True)]
+    # What follows the last projection, such as a vocoder, may cost far more than all the layers.
+    kept = {name for each in attended for name in each} | {past.present for past in Signature(models[0]).pasts}
     for model, projections in zip(models, cuts, strict=True):
-        _cut(model, projections, attended)
-    return models
+        _cut(model, projections, kept)
+    return Layers(models, {name: layer for name, layer in attended[0].items() if layer >= 0})
 
 
 def _branches(node: ir.Node) -> dict[str, ir.Graph]:
@@ -53,71 +57,38 @@ def _branches(node: ir.Node) -> dict[str, ir.Graph]:
     return {name: node.attributes[name].as_graph() for name in names}
 
 
-def _projections(model: ir.Model) -> dict[str, _Projection]:
+def _projections(model: ir.Model) -> dict[str, Projection]:
     """Those of the main graph, and those in the branches of a merged decoder."""
     graphs = [("", model.graph)]
     graphs += [(f" in {name}", branch) for node in model.graph for name, branch in _branches(node).items()]
-    return {f"{p.output.name}{where}": p for where, graph in graphs for node in graph if (p := _projection(node))}
+    return {f"{p.output.name}{where}": p for where, graph in graphs for node in graph if (p := projection_of(node))}
 
 
-def _same(first: _Projection, second: _Projection | None) -> bool:
-    if second is None or (first.width, first.dtype) != (second.width, second.dtype):
+def _same(first: Projection, second: Projection | None) -> bool:
+    if second is None or any(getattr(first, key) != getattr(second, key) for key in ("width", "dtype", "adds_bias")):
         return False
     return same_content(first.weight, second.weight, start_only=True)
 
 
-def _projection(node: ir.Node) -> _Projection | None:
-    if node.op_type not in ("MatMul", "Gemm", "MatMulNBits", "MatMulInteger") or attribute(node, "transA"):
-        return None
-    x, value = node.inputs[:2]
-    output, transposed, dtype = node.outputs[0], bool(attribute(node, "transB")), None
-    while value is not None and (source := value.producer()) and source.op_type != "Constant":
-        if source.op_type not in ("Cast", "DequantizeLinear", "Identity", "Transpose"):
-            return None
-        transposed ^= source.op_type == "Transpose"
-        dtype = dtype or attribute(source, "to") or (source.op_type == "DequantizeLinear" and _type_of(source, 1))
-        value = source.inputs[0]
-    if x is None or (weight := constant_of(value)) is None:
-        return None
-    if node.op_type == "MatMulNBits":
-        dtype = _type_of(node, 2)
-        return _Projection(x, output, attribute(node, "N"), dtype, weight) if dtype else None
-    if len(weight.shape) != 2 or min(weight.shape.numpy()) < _SMALLEST_WEIGHT:
-        return None
-    width = weight.shape.numpy()[not transposed]
-    if node.op_type == "MatMulInteger":
-        return _dynamically_quantised(x, output, width, weight)
-    dtype = ir.DataType(dtype or weight.dtype)
-    return _Projection(x, output, width, dtype, weight) if dtype.is_floating_point() else None
-
-
-def _type_of(node: ir.Node, index: int) -> ir.DataType | None:
-    tensor = constant_of(node.inputs[index])
-    return None if tensor is None else tensor.dtype
-
-
-def _dynamically_quantised(x: ir.Value, output: ir.Value, width: int, weight: ir.TensorProtocol) -> _Projection | None:
-    """DynamicQuantizeLinear, MatMulInteger, Cast and Mul together are one projection."""
-    for op_type in ("Cast", "Mul"):
-        if [reader.op_type for reader in output.consumers()] != [op_type]:
-            return None
-        output = output.consumers()[0].outputs[0]
-    source = x.producer()
-    if source is None or source.op_type != "DynamicQuantizeLinear" or source.inputs[0] is None:
-        return None
-    return _Projection(source.inputs[0], output, width, ir.DataType.FLOAT, weight)
-
-
-def _fed_by_attention(model: ir.Model, projections: dict[str, _Projection]) -> set[str]:
+def _fed_by_attention(model: ir.Model, projections: dict[str, Projection]) -> dict[str, int]:
+    """The outputs of the cut model that attention reaches, each with the last layer that does; -1 for rotary alone."""
     ends = {projection.output for projection in projections.values()}
-    reached = {value for node in model.graph.all_nodes() if _ATTENTION.search(node.op_type) for value in node.outputs}
+    layers = itertools.count()
+    reached: dict[ir.Value, int] = {}
     for node in model.graph.all_nodes():
-        if node.op_type != "Shape" and any(value in reached for value in node.inputs):
-            reached.update(value for value in node.outputs if value not in ends)
-    return {name for name, projection in projections.items() if projection.input in reached}
+        sources = [reached[value] for value in data_needs(node) if value in reached]
+        if _ATTENTION.search(node.op_type):
+            sources.append(-1 if "Rotary" in node.op_type else next(layers))
+        if sources or subgraphs(node):  # whose nodes come later
+            reached |= {value: max(sources, default=-1) for value in node.outputs if value not in ends}
+    outputs = {PROBE + name: projection.input for name, projection in projections.items()}
+    outputs |= {value.name or "": value for value in model.graph.outputs}
+    return {name: reached[value] for name, value in outputs.items() if value in reached}
 
 
-def _cut(model: ir.Model, projections: dict[str, _Projection], attended: set[str]) -> None:
+def _cut(model: ir.Model, projections: dict[str, Projection], kept: set[str | None]) -> None:
+    for value in [value for value in model.graph.outputs if value.name not in kept]:
+        model.graph.outputs.remove(value)
     root = Builder.of(model)
     builders = {graph: root.within(graph) for graph in model.graphs()}
     random = np.random.default_rng(0)
@@ -127,9 +98,11 @@ def _cut(model: ir.Model, projections: dict[str, _Projection], attended: set[str
         x, output = projection.input, projection.output
         assert isinstance(output.graph, ir.Graph)
         build = builders[output.graph]
-        probe = build.unshared("Identity", x if name in attended else build("Slice", x, [0], [_SAMPLED_CHANNELS], [-1]))
+        probe = build.unshared(
+            "Identity", x if PROBE + name in kept else build("Slice", x, [0], [_SAMPLED_CHANNELS], [-1])
+        )
         probe.dtype = projection.dtype
-        _expose(model, probe, root).name = f"input of {name}"
+        _expose(model, probe, root).name = PROBE + name
         if output.graph is model.graph and output.is_graph_output():
             model.graph.outputs.remove(output)
         if not output.uses() and not output.is_graph_output():
@@ -137,9 +110,7 @@ def _cut(model: ir.Model, projections: dict[str, _Projection], attended: set[str
         if (key := (projection.width, projection.dtype, index % _NOISE_TABLES)) not in tables:
             table = random.standard_normal((_NOISE_ROWS, projection.width), dtype=np.float32)
             tables[key] = root.constant(table.astype(projection.dtype.numpy()))
-        leading = build("Slice", build("Shape", x), [0], [-1])
-        rows = build("Mod", build("Range", 0, build("ReduceProd", leading, keepdims=0), 1), _NOISE_ROWS)
-        noise = build.unshared("Gather", tables[key], build("Reshape", rows, leading))
+        noise = repeat_rows(build, tables[key], _NOISE_ROWS, build("Slice", build("Shape", x), [0], [-1]))
         noise.dtype = projection.dtype
         noises.append((output, noise))
     for output, noise in noises:

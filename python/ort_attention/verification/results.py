@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -12,13 +13,14 @@ from ort_attention.verification.compare import Difference
 class Check:
     """One set of inputs, given to both models."""
 
-    scope: str  # "layers", "model" or "pages"
+    scope: str  # "layers", "model", "cache" or "pages"
     name: str
     passed: bool
     error: float | None  # the worst output's largest difference over its largest value, unless `detail` says more
     tolerance: float
     output: str
     detail: str | None
+    layer: int | None = None  # the attention layer, counted from 0, that `output` comes from, where that is known
 
     @classmethod
     def of(cls, scope: str, name: str, found: Difference, tolerance: float) -> Check:
@@ -27,7 +29,7 @@ class Check:
 
     def describe(self) -> str:
         found = self.detail or f"'{self.output}' is off by {self.error:.2g}, with {self.tolerance:.2g} allowed"
-        return f"{found} ({self.name})"
+        return f"{'' if self.layer is None else f'in attention layer {self.layer}, '}{found} ({self.name})"
 
 
 @dataclass
@@ -42,6 +44,11 @@ class Verification:
     @property
     def status(self) -> Literal["equal", "different", "unverified"]:
         return "different" if self.failures else "equal" if self.checks else "unverified"
+
+    @property
+    def first_failure(self) -> Check:
+        """The one in the earliest layer."""
+        return min(self.failures, key=lambda check: math.inf if check.layer is None else check.layer)
 
     def note(self, text: str) -> None:
         if text not in self.notes:

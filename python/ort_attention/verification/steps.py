@@ -3,30 +3,36 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
 
 from ort_attention.analysis.signature import Axis, Role, Signature
 from ort_attention.files.tensors import all_tensors
 from ort_attention.graph.reading import all_nodes, attribute, constant_of
-from ort_attention.verification.feeds import Padding, Step, convolution_of
+from ort_attention.verification.feeds import Padding, Step, has_other_values
+from ort_attention.verification.readers import convolution_of
 
 # No two lengths of a step are equal, so that an output's axes can be told apart.
 _PROMPT, _PAST, _CONTINUED = 13, 19, 7
+_FEW = ((1, Padding.NONE), (1, Padding.RIGHT), (_CONTINUED, Padding.HOLES))  # of the steps with a past
 _EXTENTS = (224, 384, 3000, 16000)  # usual sizes of images, spectrograms and waveforms
+_LATENT_EXTENTS = (8, 16, 32, 64)  # where a pixel may be a token
+_SMALL_IMAGE = 96
+_ENOUGH_KEYS = 32
 _MOST_EXTENTS = 8  # from position tables
 _LONG_LENGTHS = (1100, 500, 250, 120, 50)  # many models have a table of 1024, 512, 256 or 128 positions
 _PAST_A_WINDOW = 37
 _PLAUSIBLE_WINDOWS = range(4, (1 << 17) + 1)
 _LONGEST_PROMPT = 600
-_USUAL_BYTES, _WINDOW_BYTES = 96 << 20, 2 << 30  # of outputs or scores: for any long call, and to get past a window
+_USUAL_BYTES, _WINDOW_BYTES = 96 << 20, 1536 << 20  # of outputs or scores: for any long call, and to get past a window
 _MASK_ARITHMETIC = {"Add", "Sub", "Div", "Mod", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Trilu"}
 
 
 class Plan:
-    def __init__(self, signature: Signature, models: list[ir.Model], *, prompts_only: bool) -> None:
+    def __init__(self, signature: Signature, models: list[ir.Model], *, pasts: bool, padding: bool) -> None:
         nodes = [node for model in models for node in all_nodes(model)]
         self.windows = sorted({size for node in nodes if (size := _window_of(node)) > 0})
         self._suspects = sorted({size for node in nodes for size in _possible_windows(node)})
@@ -38,21 +44,34 @@ class Plan:
         self._unknown_dims = len({dim for dim, axis in symbolic if axis is None})
         if all(axis == Axis.BATCH for _, axis in symbolic) and Axis.TOTAL not in self._fixed:
             self._fixed.setdefault(Axis.NEW, _PROMPT)  # no length can vary, so one will do
-        self._cached = bool(signature.pasts) and not prompts_only
-        self._masked = any(entry.role == Role.MASK for entry in signature.inputs)
+        self._cached = bool(signature.pasts) and pasts
+        self._masked = padding and any(entry.role in (Role.MASK, Role.LENGTHS) for entry in signature.inputs)
+        self._paddings = [Padding.RIGHT] * self._masked
+        if self._masked and any(entry.role == Role.MASK for entry in signature.inputs):
+            self._paddings = [Padding.LEFT, Padding.RIGHT, Padding.HOLES]
+        self._varied = padding and any(map(has_other_values, signature.inputs))
+        # A fused model may refuse other values than 0 and 1 in what it takes for a mask.
+        self._binary = any(attribute(node, "binary_key_mask") for node in nodes)
         # These nodes take each length from the mask's sum, and continue a prefill only for a batch of one.
         self._limited = any(map(_counts_the_mask, all_nodes(models[0])))
 
-    def short_steps(self) -> Iterator[list[Step]]:
+    def short_steps(self, most_keys: Callable[[Step], int | None], *, few: bool) -> Iterator[list[Step]]:
         """Groups of steps at ever less likely sizes. The first of which the original accepts any is enough."""
-        sizes = [(_PROMPT, extent) for extent in self._extents] or [(length, 0) for length in (_PROMPT, *_EXTENTS)]
-        paddings = [Padding.NONE, *([Padding.LEFT, Padding.RIGHT, Padding.HOLES] if self._masked else [])]
+        # The smallest image or sound at which attention has enough to do.
+        ladder = (2**power for power in range(3, 15) if self._extents)
+        enough = (size for size in ladder if (most_keys(Step(_PROMPT, extent=size)) or 0) >= _ENOUGH_KEYS)
+        extents = dict.fromkeys([*itertools.islice(enough, 1), *self._extents])
+        sizes = [(_PROMPT, extent) for extent in extents] or [(length, 0) for length in (_PROMPT, *_EXTENTS)]
+        paddings = [Padding.NONE, *self._paddings]
         earlier: list[Step] = []
         for length, extent in sizes:
             phases = [Step(length), *([Step(1, _PAST), Step(_CONTINUED, _PAST)] if self._cached else [])]
             steps = [dataclasses.replace(step, padding=pad, extent=extent) for pad in paddings for step in phases]
-            if self._unknown_dims > 1 and not extent:
-                steps.append(Step(length, uneven=True))
+            steps = [step for step in steps if not (few and step.past) or (step.new, step.padding) in _FEW]
+            if self._unknown_dims > 1:
+                steps.append(Step(length, extent=extent, uneven=True))
+            for kinds in ((2,) if self._binary else (2, 4)) if self._varied else ():
+                steps += [dataclasses.replace(step, extent=extent, kinds=kinds) for step in phases[::2]]
             yield (steps := [step for step in self._fit(steps) if step not in earlier])
             earlier += steps
 
@@ -77,12 +96,12 @@ class Plan:
                 steps = [Step(_CONTINUED, past, 1, windows=edges), Step(1, past, 1, windows=edges)]
                 yield self._fit(steps + [Step(_CONTINUED, past, 1, Padding.SPARSE, edges)] * self._masked)
 
-    def long_prompts(self, bytes_per_token: float) -> Iterator[list[Step]]:
+    def long_prompts(self, bytes_per_token: float, most_bytes: int) -> Iterator[list[Step]]:
         if Axis.NEW in self._fixed or Axis.TOTAL in self._fixed:
             return
         has_long_past = self._cached and Axis.PAST not in self._fixed
         for length in self._lengths(_LONGEST_PROMPT if has_long_past else math.inf):
-            if max(length * bytes_per_token, 4 * self._heads * length**2) <= self._budget(length):
+            if max(length * bytes_per_token, 4 * self._heads * length**2) <= min(self._budget(length), most_bytes):
                 yield self._fit([Step(length, batch=1)])
 
     def _lengths(self, most: float) -> list[int]:
@@ -108,16 +127,21 @@ class Plan:
 def _extents(signature: Signature, model: ir.Model) -> list[int]:
     """Sizes to try for an image or a spectrogram of free size: first those whose patches fill a position table."""
     free = [
-        entry for entry in signature.inputs if entry.dims and isinstance(entry.dims[-1], str) and not entry.axes[-1]
+        e for e in signature.inputs if any(isinstance(d, str) and not a for d, a in zip(e.dims, e.axes, strict=True))
     ]
     if not (convolutions := [node for entry in free if (node := convolution_of(entry.value))]):
         return []
-    strides = attribute(convolutions[0], "strides", [1])
+    kernel = constant_of(convolutions[0].inputs[1])
+    strides = attribute(convolutions[0], "strides", [1] * (2 if kernel is None else len(kernel.shape) - 2))
     rows = {tensor.shape.numpy()[-2] for tensor in all_tensors(model) if len(tensor.shape) in (2, 3)}
     # A table may have rows for class tokens too, and such a one is the surest sign.
     patches = [count - extra for extra in (1, 2, 0) for count in sorted(rows) if count - extra > 1]
     sides = [math.isqrt(count) for count in patches if len(strides) == 2 and math.isqrt(count) ** 2 == count]
-    return list(dict.fromkeys([*(side * strides[0] for side in sides[:_MOST_EXTENTS]), *_EXTENTS]))
+    if len(strides) == 1:
+        return [_SMALL_IMAGE, *_EXTENTS]
+    if strides[0] == 1:
+        return [*_LATENT_EXTENTS, *_EXTENTS[:2]]
+    return list(dict.fromkeys([*(side * strides[0] for side in sides[:_MOST_EXTENTS]), _SMALL_IMAGE, *_EXTENTS[:2]]))
 
 
 def _window_of(node: ir.Node) -> int:
