@@ -31,6 +31,7 @@ from ort_attention.passes.cache.paged import page_cache
 from ort_attention.passes.cache.quantise import FORMATS, quantise_cache
 from ort_attention.passes.options import Options
 from ort_attention.passes.pipeline import Report, rewrite_model
+from ort_attention.passes.report import Premise
 from ort_attention.runtime.installation import onnxruntime
 from ort_attention.verification import Progress, Verification, verify_models
 from ort_attention.verification.compare import Arrays
@@ -159,7 +160,7 @@ def run_job(original: ir.Model, job: Job, progress: Progress = _log.debug) -> Fu
     fused = _rewrite(original, job, progress)
     # Our nodes give zeros where a padded token sees no key. That matters only if the model reads padded positions,
     # as some pooling does; the mask must then stay a bias.
-    hides_padding = any({"causal", "padding"} <= set(layer.absorbed) for layer in fused.report.layers)
+    hides_padding = any(Premise.EMPTY_ROWS in layer.premises for layer in fused.report.layers)
     if fused.verification.failures and hides_padding and not job.options.static_cache:
         exact = dataclasses.replace(job, options=dataclasses.replace(job.options, exact_padding=True))
         if not (second := _rewrite(original, exact, progress)).verification.failures:

@@ -8,7 +8,7 @@ from onnx import helper
 
 from models.decoder import DecoderConfig, build_decoder
 from models.rotary import build_rotary
-from ort_attention.analysis.probe import Probe
+from ort_attention.analysis.symbolic import Shapes
 from ort_attention.errors import InputError
 from ort_attention.graph.domain import DOMAIN
 from ort_attention.graph.operators import LENGTH_INPUT
@@ -271,24 +271,46 @@ def test_a_static_cache_takes_its_length_from_one_input(changes):
     assert {(node.domain, index) for node, index in width.uses()} == {(DOMAIN, 6)}
 
 
-def test_a_bias_rules_out_a_static_cache():
-    model = Decoder(scale=lambda g, s: g.Add(s, alibi(g))).model()
+def alibi_from_the_mask(g):
+    """As BLOOM has it."""
+    positions = g.Mul(g.Sub(g.CumSum(g.mask, 1), 1), g.mask)
+    return g.Mul(g.Cast(g.Unsqueeze(positions, [1, 2]), to=FLOAT), (2.0 ** -np.arange(1, 5)).reshape(4, 1, 1))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"scale": lambda g, s: g.Add(s, alibi(g))},
+        {"scale": lambda g, s: g.Add(s, alibi_from_the_mask(g))},
+        {"rule": lambda g: g.Or(g.causal(), g.Less(g.columns, 3))},
+        also(lambda g: g.Equal(g.Div(g.rows, 4), g.Div(g.columns, 4))),
+    ],
+    ids=["relative_bias", "bias_by_key", "prefix", "chunks"],
+)
+def test_a_mask_of_a_known_kind_fits_a_static_cache(changes):
+    _, report = check_decoder(Decoder(**changes).model(), static_cache=True)
+    assert report.static_cache, report.static_cache_reason
+
+
+@pytest.mark.parametrize("factor", [lambda g: g.rows, lambda g: g.total], ids=["by_query", "by_length"])
+def test_a_bias_rules_out_a_static_cache(factor):
+    model = Decoder(scale=lambda g, s: g.Add(s, g.Mul(alibi(g), g.Cast(factor(g), to=FLOAT)))).model()
     fused, report = check_decoder(model, static_cache=True)
     assert "needs the length on the host" in report.static_cache_reason
     assert LENGTH_INPUT not in [value.name for value in fused.graph.inputs]
 
 
 def test_work_grows_linearly_and_no_weight_is_read(monkeypatch):
-    inferred, counts = Probe._infer, []
+    inferred, counts = Shapes._infer, []
 
-    def counting(probe, value):
+    def counting(shapes, value):
         counts[-1] += 1
-        return inferred(probe, value)
+        return inferred(shapes, value)
 
     def unreadable():
         raise AssertionError("a weight was read")
 
-    monkeypatch.setattr(Probe, "_infer", counting)
+    monkeypatch.setattr(Shapes, "_infer", counting)
     for layers in (4, 8, 16):
         model = Decoder(layers=layers, hidden=512).model()
         for value in model.graph.initializers.values():
@@ -348,7 +370,7 @@ def test_a_float_mask_may_hold_fractions():
     model.graph.inputs[1].dtype = ir.DataType.FLOAT
     feeds = decoder_feeds(model, 5, 4)[0]
     _, report = check_on(model, [feeds | {"attention_mask": feeds["attention_mask"].astype(np.float32) / 2 + 0.25}])
-    assert "bias" in report.layers[0].absorbed
+    assert "bias by key" in report.layers[0].absorbed
 
 
 def test_multimodal_rotary():

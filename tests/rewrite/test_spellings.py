@@ -264,9 +264,12 @@ SPELLINGS = {
     "weights_times_the_mask": ({"softmax": lambda g, s: g.Mul(g.Softmax(s), g.Cast(g.visible(), to=FLOAT))}, ""),
     "softcap": ({"scale": lambda g, s: g.cap(Decoder.scale(g, s))}, "softcap"),
     "sinks": ({"softmax": lambda g, s: g.Slice(g.Softmax(with_sink(g, s)), [0], [-1], [3])}, "sinks"),
-    "alibi": ({"scale": lambda g, s: g.Add(Decoder.scale(g, s), alibi(g))}, "bias"),
-    "alibi_added_to_the_mask": ({"masked": lambda g, s: g.Add(s, Decoder.masked(g, alibi(g)))}, "bias"),
-    "alibi_filled_by_the_mask": ({"masked": lambda g, s: g.Add(s, g.Where(g.visible(), alibi(g), LOWEST))}, "bias"),
+    "alibi": ({"scale": lambda g, s: g.Add(Decoder.scale(g, s), alibi(g))}, "relative bias"),
+    "alibi_added_to_the_mask": ({"masked": lambda g, s: g.Add(s, Decoder.masked(g, alibi(g)))}, "relative bias"),
+    "alibi_filled_by_the_mask": (
+        {"masked": lambda g, s: g.Add(s, g.Where(g.visible(), alibi(g), LOWEST))},
+        "relative bias",
+    ),
     "window_of_one": (also(lambda g: g.Less(g.lag(), 1)), "window 1"),
     "window_of_five": (also(lambda g: g.LessOrEqual(g.lag(), 4)), "window 5"),
 }
@@ -279,7 +282,7 @@ def test_a_spelling_is_absorbed(name):
     assert {frozenset(layer.absorbed) for layer in report.layers} == {frozenset(LLAMA | {extra}) - {""}}
     assert report.in_place, report.in_place_reason
     assert "Softmax" not in operators(fused)
-    if extra != "bias" and name != "frequencies_by_length":
+    if extra != "relative bias" and name != "frequencies_by_length":
         assert not {"Range", "Where"} & set(operators(fused))
 
 

@@ -69,26 +69,36 @@ LATE_MASKS = {
 }
 
 
+# What the others are is proved, and they need no bias.
+PROVED = {
+    "one_key_ahead": "window 1 right",
+    "anticausal": "window 0 left",
+    "window_both_ways": "window 2 left and 2 right",
+    **dict.fromkeys(("prefix_visible", "open_in_large_batches", "depends_on_tokens"), "key ranges"),
+    **dict.fromkeys(("chunks", "long_chunks", "one_query_sees_all"), "key ranges"),
+    **dict.fromkeys(("open_after_a_length", "open_for_long_chunks"), "key ranges"),
+}
+
+
 @pytest.mark.parametrize("name", MASKS)
-def test_a_twisted_mask_becomes_a_bias(name):
+def test_a_twisted_mask_is_proved_or_becomes_a_bias(name):
     _, report = check_decoder(Decoder(**MASKS[name]).model())
     (layer,) = report.layers
-    assert "bias" in layer.absorbed
-    assert "causal" not in layer.absorbed
+    assert {PROVED.get(name, "bias")} == {"bias", *PROVED.values()} & set(layer.absorbed)
 
 
 @pytest.mark.parametrize("name", LATE_MASKS)
 def test_a_twist_that_shows_late_is_seen(name):
     changes, step = LATE_MASKS[name]
     _, report = check_decoder(Decoder(**changes).model(), steps=[STEPS[0], step])
-    assert "bias" in report.layers[0].absorbed
+    assert PROVED.get(name, "bias") in report.layers[0].absorbed
 
 
 @pytest.mark.parametrize("name", ["chunks", "window_with_first_keys", "one_key_hidden", "hole_in_a_table"])
 def test_a_twist_that_shows_late_is_seen_without_a_cache(name):
     changes, step = LATE_MASKS[name]
     _, report = check_decoder(Decoder(has_cache=False, **changes).model(), steps=[step])
-    assert "bias" in report.layers[0].absorbed
+    assert PROVED.get(name, "bias") in report.layers[0].absorbed
 
 
 def tile_heads(g, x):

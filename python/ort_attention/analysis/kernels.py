@@ -1,7 +1,6 @@
 """NumPy versions of the operators that shape code and masks are made of.
 
-`onnx.reference` has them too, but costs ten times as much a node and copies where these return views, which is what
-lets the same kernels compute shapes on arrays that take no memory.
+`onnx.reference` has them too, but costs ten times as much a node, and copies where these return views.
 """
 
 from __future__ import annotations

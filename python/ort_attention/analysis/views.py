@@ -7,40 +7,45 @@ nodes does, and however it is spelled, can then be read off the coordinates.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.analysis.kernels import slices_of
-from ort_attention.analysis.probe import Probe
-from ort_attention.analysis.survey import Dim, static
+from ort_attention.analysis.survey import Dim, Survey, product, static
+from ort_attention.analysis.symbolic import Unknown, example
+from ort_attention.analysis.symbolic.expressions import factors
+from ort_attention.analysis.symbolic.geometry import Cut, cuts, permutation
 from ort_attention.graph.reading import attribute, op, operands
 
 Array = np.ndarray
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout")
 _CUTS = ("Slice", "Split", "Concat", "Gather", "GatherND", "ScatterND", "Tile")
+_MAX_INDICES = 2**20
 
 
 class Frame:
-    """Ties coordinates to sizes. With several probes, axis 0 of a coordinate runs over samples from all of them."""
+    """Ties coordinates to sizes. Axis 0 of a coordinate runs over samples, each at one of several sets of sizes."""
 
-    def __init__(self, probes: Sequence[Probe], scenario: Array) -> None:
-        self.probes = probes
+    def __init__(self, survey: Survey, scenario: Array) -> None:
+        self.survey, self.dims = survey, survey.dims
         self.scenario = scenario  # of each sample
         self.zero = np.zeros((1,) * scenario.ndim, np.int64)
-        self._dims: dict[ir.Value, tuple[Dim, ...]] = {}
+        self._examples = [example(survey, number) for number in range(scenario.max() + 1)]
+        self._sizes: dict[Dim, Array] = {}
 
-    def dims(self, value: ir.Value) -> tuple[Dim, ...]:
-        if value not in self._dims:
-            self._dims[value] = tuple(zip(*(probe.shape(value) for probe in self.probes), strict=True))
-        return self._dims[value]
+    def size(self, dim: Dim) -> Array | int:
+        """In a form that combines with coordinates."""
+        if isinstance(dim, int):
+            return dim
+        if dim not in self._sizes:
+            self._sizes[dim] = np.array([self.survey.evaluate(dim, sizes) for sizes in self._examples])[self.scenario]
+        return self._sizes[dim]
 
-    def size(self, dim: Sequence[int]) -> Array | int:
-        """A number that may differ by scenario, in a form that combines with coordinates."""
-        return dim[0] if len(set(dim)) == 1 else np.array(dim)[self.scenario]
+    def typical(self, dim: Dim) -> int:
+        """For telling a large tensor from a small one."""
+        return int(np.max(self.size(dim)))
 
     def ravel(self, coordinates: Sequence[Array], dims: Sequence[Dim]) -> Array:
         flat = self.zero
@@ -51,30 +56,25 @@ class Frame:
     def unravel(self, flat: Array, dims: Sequence[Dim]) -> tuple[Array, ...]:
         coordinates = []
         for dim in reversed(dims[1:]):
-            flat, coordinate = np.divmod(flat, self.size(dim))
+            flat, coordinate = np.divmod(flat, np.maximum(self.size(dim), 1))
             coordinates.append(compact(coordinate))
         return (compact(flat), *reversed(coordinates))[: len(dims)]
 
     def reshape(self, coordinates: Sequence[Array], old: Sequence[Dim], new: Sequence[Dim]) -> tuple[Array, ...]:
-        """Only axes that merge or split are combined, which keeps the arrays small."""
-        sources = [(each, dim) for each, dim in zip(coordinates, old, strict=True) if max(dim) != 1]
-        targets = [axis for axis, dim in enumerate(new) if max(dim) != 1]
+        """Axes that stay whole at either end are not touched, which keeps the arrays small."""
+        sources = [(each, dim) for each, dim in zip(coordinates, old, strict=True) if dim != 1]
+        targets = [axis for axis, dim in enumerate(new) if dim != 1]
         result = [self.zero] * len(new)
-        while targets:
-            taken, made = [sources.pop(0)], [targets.pop(0)]
-            while (have := _volume([dim for _, dim in taken])) != (want := _volume([new[axis] for axis in made])):
-                if sources and (have < want or not targets):
-                    taken.append(sources.pop(0))
-                else:
-                    made.append(targets.pop(0))
-            flat = taken[0][0] if len(taken) == 1 else self.ravel(*zip(*taken, strict=True))
-            for axis, each in zip(made, self.unravel(flat, [new[axis] for axis in made]), strict=True):
-                result[axis] = each
+        for end in (0, -1):
+            while sources and targets and sources[end][1] == new[targets[end]]:
+                result[targets.pop(end)] = sources.pop(end)[0]
+        have, want = [dim for _, dim in sources], [new[axis] for axis in targets]
+        if not np.all(self.size(product(*have) - product(*want)) == 0):
+            raise Unknown("no input sizes were found that a Reshape accepts")
+        flat = self.ravel([each for each, _ in sources], have)
+        for axis, each in zip(targets, self.unravel(flat, want), strict=True):
+            result[axis] = each
         return tuple(result)
-
-
-def _volume(dims: Sequence[Dim]) -> list[int]:
-    return [math.prod(sizes) for sizes in zip(*dims, strict=True)]
 
 
 def compact(array: Array) -> Array:
@@ -106,12 +106,7 @@ class View:
         """The elements of a broadcast operand that these elements are made from."""
         dims = self.frame.dims(value)
         pairs = zip(self.at[len(self.at) - len(dims) :], dims, strict=True)
-        return View(self.frame, value, tuple(self._within(coordinate, dim) for coordinate, dim in pairs))
-
-    def _within(self, coordinate: Array, dim: Dim) -> Array:
-        if max(dim) == 1:
-            return self.frame.zero
-        return coordinate * (self.frame.size(dim) != 1) if 1 in dim else coordinate
+        return View(self.frame, value, tuple(self.frame.zero if dim == 1 else each for each, dim in pairs))
 
     def reshaped(self, value: ir.Value) -> View:
         """The same elements in a tensor that holds them in the same order."""
@@ -120,10 +115,6 @@ class View:
     def moved(self, value: ir.Value, axis: int, coordinate: Array) -> View:
         axis %= len(self.at)
         return View(self.frame, value, (*self.at[:axis], coordinate, *self.at[axis + 1 :]))
-
-
-def _permutation(node: ir.Node, rank: int) -> list[int]:
-    return [axis % rank for axis in attribute(node, "perm", range(rank)[::-1])]
 
 
 def _is_training_dropout(node: ir.Node) -> bool:
@@ -137,7 +128,7 @@ def push(view: View, node: ir.Node) -> View | None:
     if op(node) in RESHAPES:
         return view.reshaped(node.outputs[0])
     if op(node) == "Transpose":
-        return View(view.frame, node.outputs[0], tuple(view.at[axis] for axis in _permutation(node, len(view.at))))
+        return View(view.frame, node.outputs[0], tuple(view.at[axis] for axis in permutation(node, len(view.at))))
     return None
 
 
@@ -156,31 +147,33 @@ def pull(view: View, *, cut_tokens: bool = False) -> list[tuple[View, Array]]:
     if op(node) == "Expand":
         return [(view.operand(source), everywhere)]
     if op(node) == "Transpose":
-        order = np.argsort(_permutation(node, len(view.at)))
+        order = np.argsort(permutation(node, len(view.at)))
         return [(View(frame, source, tuple(view.at[axis] for axis in order)), everywhere)]
     if op(node) not in _CUTS:
         return []
 
-    def may_cut(axis: int) -> bool:
-        return cut_tokens or compact(view.at[axis]).shape[0] == 1
+    def may_cut(axis: int, *offsets: Dim) -> bool:
+        if cut_tokens:
+            return all(atom.kind == "size" for offset in offsets for atom in factors(offset))
+        return compact(view.at[axis]).shape[0] == 1 and all(isinstance(offset, int) for offset in offsets)
 
     if op(node) == "Concat":
-        return _pull_concat(view, node) if len(node.inputs) == 1 or may_cut(attribute(node, "axis")) else []
+        axis = attribute(node, "axis")
+        sizes = [frame.dims(part)[axis] for part in operands(node)]
+        return _pull_concat(view, node) if len(sizes) == 1 or may_cut(axis, *sizes) else []
     if op(node) == "ScatterND":
         return _pull_scatter(view, node) if may_cut(0) else []
-    if not all(frame.probes[0].facts[value].from_shapes for value in operands(node)[1:]):
-        return []
     if op(node) in ("Gather", "GatherND"):
         gathered = _pull_gather(view, node, cut_tokens)
         return [(gathered, everywhere)] if gathered else []
-    at = list(view.at)
-    for axis, (start, step) in enumerate(_strides(view, node)):
-        size = frame.dims(source)[axis]
-        if size == view.dims[axis] and set(step) == {1}:
+    at, dims = list(view.at), frame.dims(source)
+    taken = [Cut(0, 1, dim) for dim in view.dims] if op(node) == "Tile" else cuts(frame.survey, view.value)
+    for axis, (cut, dim) in enumerate(zip(taken, dims, strict=True)):
+        if cut == (0, 1, dim):
             continue
-        if op(node) != "Tile" and not may_cut(axis):
+        if op(node) != "Tile" and not may_cut(axis, cut.start):
             return []
-        at[axis] = compact((at[axis] * frame.size(step) + frame.size(start)) % frame.size(size))
+        at[axis] = compact((at[axis] * cut.step + frame.size(cut.start)) % np.maximum(frame.size(dim), 1))
     return [(View(frame, source, tuple(at)), everywhere)]
 
 
@@ -196,22 +189,6 @@ def pull_one(view: View) -> View | None:
     return merged
 
 
-def _strides(view: View, node: ir.Node) -> list[tuple[Dim, Dim]]:
-    """For each axis of a Slice, Split or Tile, the first index and the step in each scenario."""
-    found = []
-    for probe in view.frame.probes:
-        shape = probe.shape(operands(node)[0])
-        strides = [(0, 1)] * len(shape)
-        if op(node) == "Slice":
-            bounds = slices_of(len(shape), *(None if v is None else probe.data(v) for v in node.inputs[1:]))  # type: ignore[arg-type]
-            strides = [bound.indices(size)[::2] for bound, size in zip(bounds, shape, strict=True)]
-        elif op(node) == "Split":
-            axis = attribute(node, "axis", 0)
-            strides[axis] = (sum(probe.shape(part)[axis] for part in node.outputs[: view.value.index()]), 1)
-        found.append(strides)
-    return [(tuple(s for s, _ in axis), tuple(s for _, s in axis)) for axis in zip(*found, strict=True)]
-
-
 def _pull_concat(view: View, node: ir.Node) -> list[tuple[View, Array]]:
     axis = attribute(node, "axis")
     parts, local = [], view.at[axis]
@@ -224,21 +201,13 @@ def _pull_concat(view: View, node: ir.Node) -> list[tuple[View, Array]]:
     return parts
 
 
-def _fixed_indices(frame: Frame, indices: ir.Value) -> Array | None:
-    """Their data, if it is the same at every size."""
-    if not frame.probes[0].facts[indices].from_shapes or len({probe.shape(indices) for probe in frame.probes}) > 1:
-        return None
-    table, *others = (probe.data(indices) for probe in frame.probes)
-    return table if all(np.array_equal(table, other) for other in others) else None
-
-
 def _pull_scatter(view: View, node: ir.Node) -> list[tuple[View, Array]]:
     """A ScatterND that replaces fixed rows of the first axis, which is how an assignment to a slice is exported."""
     source, indices, updates = operands(node)
     dims, size = view.frame.dims(indices), static(view.dims[0])
-    if not size or len(dims) != 2 or max(dims[1]) != 1 or attribute(node, "reduction", "none") != "none":
+    if not size or len(dims) != 2 or dims[1] != 1 or attribute(node, "reduction", "none") != "none":
         return []
-    rows = _fixed_indices(view.frame, indices)
+    rows = view.frame.survey.constant(indices, _MAX_INDICES)
     if rows is None or len(np.unique(rows % size)) != len(rows):
         return []
     update_of = np.full(size, -1)
@@ -252,7 +221,7 @@ def _pull_gather(view: View, node: ir.Node, cut_tokens: bool) -> View | None:
     """A Gather or GatherND whose indices are the same at every size."""
     frame = view.frame
     source, indices = operands(node)
-    if attribute(node, "batch_dims", 0) or (table := _fixed_indices(frame, indices)) is None:
+    if attribute(node, "batch_dims", 0) or (table := frame.survey.constant(indices, _MAX_INDICES)) is None:
         return None
     table = table if op(node) == "GatherND" else table[..., None]
     axis = attribute(node, "axis", 0) % len(frame.dims(source))

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ort_attention.cli import terminal
-from ort_attention.passes.report import Layer, Report
+from ort_attention.passes.report import Layer, Premise, Report
 from ort_attention.verification import Verification
 
-_LAYER_FIELDS = ("name", "kind", "fused", "operator", "absorbed", "notes", "reason", "hint")
+_LAYER_FIELDS = ("name", "kind", "fused", "operator", "absorbed", "notes", "premises", "reason", "hint")
 
 
 def report_json(report: Report) -> dict[str, Any]:
@@ -44,6 +44,9 @@ def print_report(report: Report) -> None:
         terminal.say(f"Already fused ({report.already_fused} nodes).")
     else:
         terminal.say("No attention was found.", "yellow")
+    for premise in Premise:
+        if indices := [index for index, layer in enumerate(report.layers) if premise in layer.premises]:
+            terminal.say(f"Assumed in layers {_ranges(indices)}: {premise}.")
     for change in report.changes:
         text = "; ".join(filter(None, [change.summary, change.hint]))
         terminal.say(f"{text[:1].upper()}{text[1:]}.")

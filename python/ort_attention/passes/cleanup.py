@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-import numpy as np
 import onnx_ir as ir
 
-from ort_attention.analysis.shapes import Unknown
+from ort_attention.analysis.symbolic import Unknown
 from ort_attention.graph.builder import Builder
 from ort_attention.graph.reading import ancestry, attribute, constant_of, data_needs, made_by, op, operands, readers
 from ort_attention.passes.attention.writing.lengths import Lengths
@@ -67,14 +66,14 @@ def rewire_shapes(
             continue
         for pick in _size_picks(node.outputs[0], lengths):
             try:
-                data = np.stack([probe.data(pick) for probe in survey.probes], axis=-1)
-            except (Unknown, ValueError):
+                dims, rank = survey.vector(pick), len(survey.dims(pick))
+            except Unknown:
                 continue
-            sizes = [lengths.find(tuple(dim), source, stays) for dim in data.reshape(-1, data.shape[-1]).tolist()]
-            if data.ndim <= 2 and len(found := [size for size in sizes if size is not None]) == len(sizes):
+            sizes = [lengths.find(dim, source, stays) for dim in dims]
+            if rank <= 1 and len(found := [size for size in sizes if size is not None]) == len(sizes):
                 vector = build.vector(found)
                 if not _is_made_from(vector, node, build):  # this very node may be where the size now comes from
-                    rewired[pick] = vector if data.ndim == 2 else build("Gather", vector, 0)
+                    rewired[pick] = vector if rank == 1 else build("Gather", vector, 0)
     return rewired
 
 

@@ -2,8 +2,17 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+
+class Premise(enum.StrEnum):
+    """What a proof may take for granted."""
+
+    LOW_OFFSETS = "an offset of -10,000 or lower hides its key"
+    BINARY_MASK = "the mask holds only 0 and 1, which the model checks when it runs"
+    EMPTY_ROWS = "a query that sees no key gives zeros"
 
 
 @dataclass(frozen=True)
@@ -20,6 +29,7 @@ class Layer:
     window: int | None = None  # keys that a query sees, itself included
     block_size: int | None = None
     max_length: int | None = None  # the most tokens that the original's mask allows, if it has a limit
+    premises: tuple[Premise, ...] = ()  # those that the proof of its mask used
 
     @property
     def fused(self) -> bool:

@@ -134,6 +134,8 @@ class Algebra:
             if self.proves(rest - step * divisor) and self.proves((step + 1) * divisor - 1 - rest):
                 return quotient + step
         if isinstance(divisor, int):
+            if all(factor < 0 for monomial, factor in terms_of(rest).items() if monomial):  # how exports round up
+                return quotient - self.floor(divisor - 1 - rest, divisor)
             constant = terms_of(rest).get((), 0)
             inner = as_atom(rest - constant)
             if inner is not None and inner.kind == "floor" and isinstance(inner.args[1], int):

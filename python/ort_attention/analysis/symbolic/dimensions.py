@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from ort_attention.analysis.kernels import ELEMENTWISE, REDUCTIONS, Unknown
 from ort_attention.analysis.symbolic.elements import scalar, shape_slice
-from ort_attention.analysis.symbolic.expressions import Integer, Poly, has_kind
+from ort_attention.analysis.symbolic.expressions import Integer, Poly, as_atom, has_kind
 from ort_attention.analysis.symbolic.geometry import (
     Dims,
     Reader,
@@ -74,6 +74,12 @@ def _elementwise(graph: Learner, node: ir.Node) -> list[Shape]:
     return [broadcast(graph, *map(graph.dims, inputs))]
 
 
+def _are_named_alike(*dims: Integer) -> bool:
+    sizes = [atom.args for dim in dims if (atom := as_atom(dim)) and atom.kind == "size"]
+    names = [value.shape[axis] for value, axis in sizes if value.is_graph_input()]
+    return len(names) == len(dims) and len(set(names)) == 1
+
+
 def _reshape(graph: Learner, node: ir.Node) -> list[Shape]:
     source, target = operands(node)[0], graph.vector(operands(node)[1])
     copies = not attribute(node, "allowzero", 0)
@@ -83,6 +89,9 @@ def _reshape(graph: Learner, node: ir.Node) -> list[Shape]:
     target = [dims[axis] if size == 0 and copies else size for axis, size in enumerate(target)]
     if any(has_kind(size, "element") for size in target):
         return [[None if size == -1 or has_kind(size, "element") else size for size in target]]
+    if -1 in target[1:] and len(dims) > 1 and dims[0] != target[0] and _are_named_alike(dims[0], target[0]):
+        # As in keys.view(batch, -1, heads, size), with another input's batch.
+        target[0] = graph.equate(dims[0], target[0])
     before, after = list(dims), []
     for size in target:
         if size in before and size != 0:

@@ -169,6 +169,19 @@ def _range(reader: Reader, node: ir.Node, value: ir.Value, index: Index) -> Expr
     return start + step * index[0]
 
 
+def _cumulative_sum(reader: Reader, node: ir.Node, value: ir.Value, index: Index) -> Expr | None:
+    """Of all zeros or all ones."""
+    algebra, (source, given) = reader.algebra, operands(node)
+    if not reader.facts[value].dtype.is_integer() or not isinstance(axis := scalar(reader, given), int):
+        return None
+    anywhere = list(index)
+    anywhere[axis] = algebra.index("summand", reader.dims(source)[axis])
+    summand = reader.element(source, tuple(anywhere))
+    before = reader.dims(source)[axis] - 1 - index[axis] if attribute(node, "reverse", 0) else index[axis]
+    count = before + 1 - attribute(node, "exclusive", 0)
+    return next((each * count for each in (0, 1) if algebra.implies(1, algebra.equal(summand, each))), None)
+
+
 def _constant_of_shape(reader: Reader, node: ir.Node, value: ir.Value, index: Index) -> Expr:
     fill = attribute(node, "value")
     return from_number(reader.algebra, 0 if fill is None else fill.numpy().reshape(()), reader.facts[value].dtype)
@@ -215,6 +228,7 @@ RULES: dict[str, Rule] = {
     "Clip": _clip,
     "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
+    "CumSum": _cumulative_sum,
     "Expand": lambda reader, node, value, index: _broadcast(reader, operands(node)[0], index),
     "GatherND": _gather_nd,
     "Pad": _pad,

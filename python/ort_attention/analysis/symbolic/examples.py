@@ -12,6 +12,7 @@ Sizes = dict[Atom, int]
 _PRIMES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37)
 _MULTIPLES = (2, 4, 8, 16, 32, 64, 7, 14, 28, 56, 112, 224, 3, 12, 48, 96, 128, 256, 320, 512, 1024, 4096)
 _USUAL = (224, 256, 384, 448, 512, 3000, 1)  # of images and spectrograms
+_LARGEST_SIDE = 1024
 
 
 def _changes(start: Mapping[Atom, int], sizes: Sequence[Atom], demand: Integer) -> Iterator[Sizes]:
@@ -28,6 +29,7 @@ def _changes(start: Mapping[Atom, int], sizes: Sequence[Atom], demand: Integer) 
         yield {size: start[other]}
     for size in sizes:
         yield {size: sum(start[other] for other in sizes if other is not size)}
+    yield from (dict.fromkeys(sizes, side) for side in range(2, _LARGEST_SIDE + 1))
 
 
 def accepted_near(shapes: Shapes, wanted: Mapping[Atom, int]) -> Sizes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -65,11 +66,13 @@ def _times(a: Monomial, b: Monomial) -> Monomial:
 class Poly:
     """A polynomial with integer coefficients, never a constant one: that is an `int`."""
 
-    __slots__ = ("_hash", "terms")
-
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
         self._hash = hash(frozenset(terms.items()))
+
+    @functools.cached_property
+    def variables(self) -> frozenset[Atom]:
+        return frozenset().union(*(atom.variables for monomial in self.terms for atom in monomial))
 
     def __hash__(self) -> int:
         return self._hash
@@ -168,9 +171,7 @@ def factors(number: Integer) -> list[Atom]:
 
 
 def variables(expr: object) -> frozenset[Atom]:
-    if isinstance(expr, Poly):
-        return frozenset().union(*(atom.variables for monomial in expr.terms for atom in monomial))
-    return expr.variables if isinstance(expr, Atom | Choice) else frozenset()
+    return expr.variables if isinstance(expr, Poly | Atom | Choice) else frozenset()
 
 
 def has_kind(expr: Expr, *kinds: Kind) -> bool:

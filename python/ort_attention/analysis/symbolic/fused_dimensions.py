@@ -85,11 +85,11 @@ def _grouped_attention(graph: Learner, node: ir.Node) -> list[Shape]:
     for position in (1, 2, 3, 4, 11 if is_sparse else 17):
         if dims := _given(graph, node, position):
             graph.equate(tokens[0], dims[0])
-    if (table := _given(graph, node, 9 if is_sparse else 7)) and len(table) == 3:
-        broadcast(graph, tuple(tokens), table[:2])
     total = optional_input(node, 7 if is_sparse else 6)
     if total is not None and attribute(node, "causal", 1) and not has_kind(keys := graph.vector(total)[0], "element"):
         graph.require(keys - tokens[1])
+    if (table := _given(graph, node, 9 if is_sparse else 7)) and len(table) == 3:
+        broadcast(graph, tuple(tokens), table[:2])
     for position, each in ((3, size), (4, value_size)):
         past = _given(graph, node, position)
         result.append((tokens[0], kv_heads, None, past[3] if past else each))

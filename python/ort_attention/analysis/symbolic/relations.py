@@ -16,6 +16,7 @@ from ort_attention.analysis.symbolic.expressions import (
     terms_of,
     tests,
 )
+from ort_attention.analysis.symbolic.solver import definition
 
 
 class Relations:
@@ -30,7 +31,8 @@ class Relations:
         if isinstance(number, int):
             return number
         if number not in self._resolved:
-            self._resolved[number] = self.algebra.integer(self.algebra.substitute(number, self.solved))
+            solved = self.algebra.substitute(number, self.solved)  # a solution may be older than a fact
+            self._resolved[number] = self.algebra.integer(self.algebra.substitute(solved, {}))
         return self._resolved[number]
 
     def _changed(self) -> None:
@@ -66,6 +68,7 @@ class Relations:
         facts: list[Integer] = [*algebra.facts]
         if atom.kind != "size":  # what defines it still constrains the sizes within it
             self.unsolved.append(difference)
+            facts += definition((atom,))
         elif atom.low:
             facts = [*facts, number - atom.low]
 
@@ -98,7 +101,7 @@ def _solve(difference: Integer) -> tuple[Atom, Integer] | None:
         if line and line[0] in (1, -1) and not any(_is_within(atom, each) for each in factors(line[1])):
             number = -line[0] * line[1]
             is_sum = all(factor > 0 for factor in terms_of(number).values())
-            found.append(((is_sum, atom.serial), atom, number))
+            found.append(((is_sum, atom.kind == "size", atom.serial), atom, number))
     return max(found, key=lambda each: each[0])[1:] if found else None
 
 

@@ -20,6 +20,7 @@ from ort_attention.analysis.symbolic.expressions import (
     Integer,
     Leaf,
     as_atom,
+    divide,
     has_kind,
     leaves,
     number_of,
@@ -29,7 +30,7 @@ from ort_attention.analysis.symbolic.expressions import (
 
 Type = ir.DataType
 _WIDE = (Type.INT64, Type.INT32)
-_EXACT_IN_FLOAT32 = 2**24
+_EXACT_BELOW = {Type.BFLOAT16: 2**8, Type.FLOAT16: 2**11, Type.FLOAT: 2**24, Type.DOUBLE: 2**53}
 _MAX_LEAVES = 32
 _RING: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
@@ -51,7 +52,7 @@ def from_number(algebra: Algebra, number: Any, dtype: ir.DataType) -> Leaf:
 
 
 def whole_number(expr: Expr) -> Integer | None:
-    """The integer that a floating-point value stands for, if it is not rounded."""
+    """The integer that a floating-point size or position stands for."""
     if not isinstance(expr, Atom):
         return None if isinstance(expr, Choice) else expr
     if isinstance(number := number_of(expr), float):
@@ -97,6 +98,8 @@ def _on_integers(algebra: Algebra, call: Call, dtype: ir.DataType, *numbers: Int
         return functools.reduce(algebra.smaller if kind == "Min" else algebra.larger, numbers[1:], first)  # type: ignore[arg-type]
     if kind in ("Abs", "Relu"):
         return algebra.larger(first, -first if kind == "Abs" else 0)
+    if kind == "Div" and numbers[1] != 0 and (exact := divide(first, numbers[1]))[1] == 0:
+        return exact[0]
     if kind in ("Div", "Mod") and numbers[1] != 0 and algebra.proves(numbers[1]):
         divisor = numbers[1]
         if kind == "Mod" and not dict(call.attributes).get("fmod"):
@@ -112,20 +115,24 @@ def _on_reals(algebra: Algebra, call: Call, dtype: ir.DataType, *operands: Leaf)
         return operands[0]
     if kind in ("Add", "Mul") and numbers[0] == int(kind == "Mul"):
         return operands[1]
-    wholes = [whole for each in operands if (whole := whole_number(each)) is not None]
-    if len(wholes) < len(operands):
+    if kind == "Cast" and dtype in _WIDE and not has_kind(operands[0], "index", "element"):
+        return whole_number(operands[0])
+    wholes = [whole for each in operands if (whole := _converted(each)) is not None]
+    if kind == "Cast" and dtype == Type.BOOL and wholes:
+        return algebra.negation(algebra.equal(wholes[0], 0))
+    if kind not in _COMPARISONS or len(wholes) < len(operands):
         return None
-    if kind == "Cast" and dtype in _WIDE and not has_kind(wholes[0], "index", "element"):
-        return wholes[0]
-    is_direct = all(isinstance(each, Atom) and _is_converted(each) for each in operands)
-    if kind in _COMPARISONS and is_direct:
-        limits = [_EXACT_IN_FLOAT32 + sign * whole for whole in wholes for sign in (1, -1)]
-        return _COMPARISONS[kind](algebra, *wholes) if all(map(algebra.proves, limits)) else None
-    return None
+    # Rounding keeps the order, so it is enough that one side lies where all integers are exact.
+    exact = _EXACT_BELOW.get(call.types[0], 0)
+    is_exact = any(algebra.proves(exact - 1 - whole) and algebra.proves(exact - 1 + whole) for whole in wholes)
+    return _COMPARISONS[kind](algebra, *wholes) if is_exact else None
 
 
-def _is_converted(atom: Atom) -> bool:
-    return atom.kind == "real" or (atom.args[0].op_type == "Cast" and not isinstance(atom.args[1], Atom))
+def _converted(leaf: Leaf) -> Integer | None:
+    """The integer that a floating-point value was cast from, or that a constant is."""
+    if isinstance(leaf, Atom) and leaf.kind == "call":
+        return leaf.args[1] if leaf.args[0].op_type == "Cast" and not isinstance(leaf.args[1], Atom) else None
+    return whole_number(leaf)
 
 
 def _on_leaves(algebra: Algebra, call: Call, dtype: ir.DataType, *operands: Leaf) -> Expr:

@@ -48,7 +48,7 @@ def is_plainly_nonnegative(number: Integer) -> bool:
     return False
 
 
-def _definition(monomial: Monomial) -> Iterator[Integer]:
+def definition(monomial: Monomial) -> Iterator[Integer]:
     """What is at least 0 by the nature of a monomial."""
     whole = Poly({monomial: 1})
     if (low := lowest(whole)) is not None:
@@ -76,8 +76,9 @@ def _related(claims: Iterable[Integer], facts: Sequence[Poly]) -> list[Terms]:
         for monomial in terms_of(row):
             if monomial not in met and len(rows) < _MAX_ROWS:
                 met.add(monomial)
-                rows += [*_definition(monomial), *(fact for fact in waiting if monomial in fact.terms)]
-                waiting = [fact for fact in waiting if monomial not in fact.terms]
+                near = [fact for fact in waiting if monomial in fact.terms or monomial[0] in fact.variables]
+                rows += [*definition(monomial), *near]
+                waiting = [fact for fact in waiting if fact not in near] if near else waiting
     return [terms_of(row) for row in rows]
 
 

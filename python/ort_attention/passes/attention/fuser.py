@@ -8,11 +8,12 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from ort_attention.analysis.facts import Facts
-from ort_attention.analysis.plan import is_mask
-from ort_attention.analysis.shapes import Unknown
-from ort_attention.analysis.survey import Survey, static
+from ort_attention.analysis.pasts import is_mask, is_trimmed
+from ort_attention.analysis.survey import Survey
+from ort_attention.analysis.symbolic import Unknown
+from ort_attention.analysis.symbolic.expressions import as_atom
 from ort_attention.graph.builder import Builder
-from ort_attention.graph.reading import node_name, op, operands, remove_nodes, tidy
+from ort_attention.graph.reading import node_name, op, remove_nodes, tidy
 from ort_attention.passes import cleanup
 from ort_attention.passes.attention.matching.context import Context
 from ort_attention.passes.attention.matching.layer import Attention, find_attention
@@ -20,7 +21,7 @@ from ort_attention.passes.attention.matching.masks import MaskReader
 from ort_attention.passes.attention.matching.nodes import ATTENTION_NODES
 from ort_attention.passes.attention.matching.softmax import value_product
 from ort_attention.passes.attention.writing.attention import Written, write_attention
-from ort_attention.passes.attention.writing.lengths import Lengths
+from ort_attention.passes.attention.writing.lengths import LengthMask, Lengths
 from ort_attention.passes.attention.writing.tensors import Tensors
 from ort_attention.passes.report import Layer, Refusal
 from ort_attention.passes.rotary.lone import LoneRotation, find_lone_rotation, may_rotate
@@ -38,21 +39,21 @@ def _as_refusal() -> Iterator[None]:
         raise Refusal(f"its shapes could not be worked out: {error}", hint) from error
     except RecursionError as error:
         raise Refusal("its mask or shape code is too deep to follow") from error
-    except (ArithmeticError, AssertionError, LookupError, StopIteration, TypeError, ValueError) as error:
-        # Nothing has been replaced yet, so one layer of a form that nobody foresaw need not cost the others.
-        reason = f"it has a form that the fuser cannot follow ({type(error).__name__}: {error})"
-        raise Refusal(reason, "please report this, with the model") from error
 
 
-def _length_mask(survey: Survey, layers: list[Attention]) -> ir.Value | None:
+def _length_mask(survey: Survey, layers: list[Attention]) -> LengthMask | None:
     """The model input that masks the keys of a growing cache, and so is as wide as they are many."""
     for layer in layers:
-        if layer.operands.past and layer.operands.present and static(layer.block.keys.length) is None:
-            parts = [layer.mask.pattern.key_mask, *layer.mask.bias]
-            used = {source for part in parts if part is not None for source in survey.facts[part.value].inputs}
-            for source in survey.plan.dims:
-                if source in used and is_mask(source) and survey.dims(source)[-1] == layer.block.keys.length:
-                    return source
+        past, total, given = layer.operands.past, layer.block.keys.length, layer.mask.reading.mask
+        if not past or not layer.operands.present or not as_atom(rows := survey.dims(past[0])[2]):
+            continue
+        used = [source for term in layer.block.terms for source in survey.facts[term.value].inputs]
+        masks = sorted((source for source in used if is_mask(source)), key=lambda source: str(source.name))
+        for source in [given.value] if given and given.value.is_graph_input() else masks:
+            width = survey.dims(source)[-1]
+            is_free = (atom := as_atom(width)) is not None and atom.args[0] is source
+            if width == total or (is_free and not is_trimmed(past[0])):
+                return LengthMask(source, total, rows)
     return None
 
 
@@ -77,17 +78,16 @@ class _Fuser:
         return found
 
     def _may_read_padding(self, layer: Attention | None, padded: Attention) -> bool:
-        key_mask = padded.mask.pattern.key_mask
-        if layer is None or key_mask is None:
+        if layer is None:
             return True
         if layer.block.keys.length not in (padded.block.keys.length, padded.block.queries.length):
             return False  # its keys are another sequence's
-        return layer.mask.pattern.key_mask is None and not self.masks.hides_padding(layer.block, key_mask)
+        return not self.masks.hides_padding(layer.block, padded.mask)
 
     def match(self, anchors: list[ir.Node], exact_padding: bool) -> list[Attention]:
         """What a layer gives for padding tokens is free to change only if no later layer reads it."""
         found = self._match(anchors, anchors if exact_padding else [])
-        padded = next((layer for layer in found.values() if layer.mask.pattern.skips_padding), None)
+        padded = next((layer for layer in found.values() if layer.mask.skips_padding), None)
         if padded is not None:
             for index in range(len(anchors) - 1, anchors.index(padded.block.anchor), -1):
                 if self._may_read_padding(found.get(anchors[index]), padded):
@@ -131,7 +131,8 @@ class _Fuser:
     def run(self, anchors: list[ir.Node], exact_padding: bool) -> list[Layer]:
         survey, build = self.context.survey, self.context.build
         found = self.match(anchors, exact_padding)
-        tensors = Tensors(Lengths(survey, build, _length_mask(survey, found)))
+        inputs = list(dict.fromkeys([*self.model.graph.inputs, *build.graph.inputs]))
+        tensors = Tensors(Lengths(survey, build, inputs, _length_mask(survey, found)))
         caches = self.write(tensors, found)
         rotary: list[Written] = []
         with contextlib.suppress(Refusal), _as_refusal():
@@ -154,20 +155,17 @@ class _Fuser:
 def fuse_graph(model: ir.Model, build: Builder, *, exact_padding: bool) -> list[Layer]:
     """Fuse the layers of `build.graph`, which is the model's graph or one inside it."""
     nodes, facts = list(build.graph), Facts(model.graph)
-    # For each anchor, the values that must have shapes: then Q, K, V and the mask all fit together.
-    anchors = {node: [*operands(node), node.outputs[0]] for node in nodes if op(node) in ATTENTION_NODES}
-    anchors |= {n: [p.outputs[0]] for n in nodes if op(n) == "Softmax" and (p := value_product(n, facts)) is not None}
-    targets = [value for node in nodes for value in anchors.get(node, node.outputs[:1] if may_rotate(node) else ())]
-    ordered = [node for node in nodes if node in anchors]
+    ordered = [
+        node for node in nodes if op(node) in ATTENTION_NODES or (op(node) == "Softmax" and value_product(node, facts))
+    ]
     if build.opset < MIN_OPSET:
         too_old = Refusal(f"the model's opset, {build.opset}, is older than {MIN_OPSET}", "export it at a newer opset")
         return [too_old.about(node_name(node)) for node in ordered]
-    if not targets:
+    if not ordered and not any(map(may_rotate, nodes)):
         return []
-    inputs = list(dict.fromkeys([*model.graph.inputs, *build.graph.inputs]))
     try:
         with _as_refusal():
-            survey = Survey(inputs, targets, facts, build.opset)
+            context = Context(Survey(build.graph, build.opset, facts), build)
     except Refusal as refusal:
         return [refusal.about(node_name(node)) for node in ordered]
-    return _Fuser(model, Context(survey, build), nodes).run(ordered, exact_padding)
+    return _Fuser(model, context, nodes).run(ordered, exact_padding)

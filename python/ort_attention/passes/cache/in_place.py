@@ -6,7 +6,7 @@ import re
 
 import onnx_ir as ir
 
-from ort_attention.analysis.plan import find_pasts
+from ort_attention.analysis.pasts import find_pasts
 from ort_attention.graph.operators import is_our_attention, named_inputs
 from ort_attention.graph.reading import ancestry, node_name, optional_output
 from ort_attention.passes.report import Report

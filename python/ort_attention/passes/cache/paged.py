@@ -106,6 +106,8 @@ def _attributes(node: ir.Node) -> dict[str, object]:
         "smooth_softmax": (-1, 0),
         "sliding_window_cache": (0,),
         "qk_output": (0,),
+        "binary_key_mask": (0, 1),
+        "exact_total": (0, 1),
         "kv_cache_bit_width": (8,),
     }
     values = {name: value for name, value in values.items() if value not in neutral.get(name, ())}

@@ -9,124 +9,184 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.analysis.facts import Facts
-from ort_attention.analysis.kernels import ELEMENTWISE, slices_of
-from ort_attention.analysis.plan import PAST, is_mask
-from ort_attention.analysis.shapes import Unknown
-from ort_attention.analysis.survey import Survey
+from ort_attention.analysis.kernels import ELEMENTWISE
+from ort_attention.analysis.survey import Dim, Survey
+from ort_attention.analysis.symbolic import Unknown
+from ort_attention.analysis.symbolic.elements import scalar
+from ort_attention.analysis.symbolic.expressions import Expr, as_atom, has_kind, variables
+from ort_attention.analysis.symbolic.geometry import cuts
+from ort_attention.analysis.symbolic.scalars import whole_number
 from ort_attention.graph.builder import Builder
 from ort_attention.graph.operators import LENGTH_INPUT, is_our_attention, named_inputs, schema
-from ort_attention.graph.reading import ancestry, node_name, op, operands, readers, remove_nodes, tidy
+from ort_attention.graph.reading import (
+    ancestry,
+    attribute,
+    node_name,
+    op,
+    operands,
+    optional_output,
+    readers,
+    remove_nodes,
+    tidy,
+)
 from ort_attention.passes import cleanup
 from ort_attention.passes.attention.writing.lengths import Lengths
 from ort_attention.passes.report import Refusal
 
 _LENGTH_SLOTS = {"seqlens_k": -1, "key_total_sequence_lengths": 0}  # and what each adds to the length
+_BY_KEY = ("attention_bias", "key_mask", "key_segments")
 _PASS_DATA_ON = ("Unsqueeze", "Squeeze", "Reshape", "Expand", "Identity", "Transpose", "Concat", "Gather", "Tile")
 
 
 class _Rewirer:
     def __init__(self, survey: Survey, build: Builder, layers: list[ir.Node]) -> None:
         self.survey, self.build, self.layers = survey, build, layers
-        self.lengths = Lengths(survey, build, None)
+        self.lengths = Lengths(survey, build, list(build.graph.inputs), None)
         self.length = ir.Value(name=LENGTH_INPUT, type=ir.TensorType(ir.DataType.INT32), shape=ir.Shape([1]))
-        self.query = operands(layers[0])[0]
+        inputs = named_inputs(next(layer for layer in layers if optional_output(layer, 1)))
+        self.query, self.total = inputs["query"], survey.vector(inputs["total_sequence_length"])[0]
         self.batch, self.tokens = survey.dims(self.query)[:2]
-        sizes = survey.plan.scenario(1)
-        # The same batch and new tokens, after pasts of several lengths.
-        self.pasts = (sizes[PAST], sizes[PAST] + 1, 2 * sizes[PAST] + 5, survey.plan.sizes[PAST][2])
-        self.probes = [survey.probe_at(survey.plan, sizes | {PAST: past}) for past in self.pasts]
+        self.width = as_atom(self.total)
         self.replacements: dict[ir.Value, ir.Value] = {}
+        self.operands: dict[tuple[ir.Node, int], ir.Value] = {}  # for values that the host needs too
+        self._moved: set[ir.Value] = set()
 
-    def _changes_shape(self, value: ir.Value) -> bool:
-        return len({probe.shape(value) for probe in self.probes}) > 1
+    def _grows(self, *exprs: Expr) -> bool:
+        return any(self.width in variables(expr) for expr in exprs)
+
+    def _anywhere(self, value: ir.Value) -> tuple[Dim, ...]:
+        return tuple(self.survey.algebra.index(f"axis {axis}", dim) for axis, dim in enumerate(self.survey.dims(value)))
 
     def varies(self, value: ir.Value) -> bool:
-        if self._changes_shape(value):
+        survey, node = self.survey, value.producer()
+        if node is None or not survey.facts[value].sized:
+            return False
+        if self._grows(*survey.dims(value)):
             return True
-        first, *others = (probe.data(value) for probe in self.probes)
-        return not all(np.array_equal(first, other) for other in others)
+        if op(node) == "Shape":
+            return self._grows(*survey.vector(value))
+        element = survey.element(value, self._anywhere(value))
+        return any(map(self.varies, operands(node))) if has_kind(element, "element") else self._grows(element)
 
-    def _positions(self, offset: int) -> ir.Value:
-        """Range takes host values and writes on the device, so no copy is needed."""
-        count = self.build.vector([self.lengths.size(self.tokens, self.query)])
-        start = self.build("Gather", self.build("Sub", [offset], count), 0)
-        return self.build("Add", self.build("Range", start, offset, 1), self.build.cast(self.length, ir.DataType.INT64))
+    def _on_device(self, number: Dim | None, count: Dim = 1) -> ir.Value | None:
+        """`count` integers from `number` on, which is the length plus something that does not grow.
 
-    def _position_offset(self, runs: list[np.ndarray]) -> int | None:
-        """If these are the new tokens' positions plus a constant, that constant."""
-        if any(run.shape != (self.tokens[1],) for run in runs):
+        Range takes host values and writes on the device, so no copy is needed.
+        """
+        if number is None or self._grows(offset := number - self.total, count):
             return None
-        offsets = np.unique(
-            [run - np.arange(self.tokens[1]) - past for run, past in zip(runs, self.pasts, strict=True)]
-        )
-        return int(offsets[0]) if len(offsets) == 1 and offsets[0] == int(offsets[0]) else None
+        build = self.build
+        ends = [build.vector([self.lengths.size(each, self.query)]) for each in (offset, offset + count)]
+        steps = build("Range", *(build("Gather", end, 0) for end in ends), 1)
+        return build("Add", steps, build.cast(self.length, ir.DataType.INT64))
 
     def _as_positions(self, value: ir.Value, node: ir.Node) -> ir.Value | None:
-        if (offset := self._position_offset([probe.data(value) for probe in self.probes])) is not None:
-            return self.build.cast(self._positions(offset), self.survey.dtype(value))
-        if op(node) != "Slice" or len(table := {probe.shape(operands(node)[0]) for probe in self.probes}) != 1:
+        survey = self.survey
+        if op(node) == "Range":
+            start, _, step = (whole_number(scalar(survey, each)) for each in operands(node))
+            positions = self._on_device(start, survey.dims(value)[0]) if step == 1 else None
+            return positions and self.build.cast(positions, survey.dtype(value))
+        if op(node) != "Slice" or self.varies(table := operands(node)[0]):
             return None
-        (shape,) = table
-        cuts = [slices_of(len(shape), *(probe.data(each) for each in operands(node)[1:])) for probe in self.probes]
-        axes = [axis for axis in range(len(shape)) if any(cut[axis] != slice(None) for cut in cuts)]
-        if len(axes) == 1 and not self.varies(operands(node)[0]):
-            offset = self._position_offset([np.arange(shape[axes[0]])[cut[axes[0]]] for cut in cuts])
-            if offset is not None:
-                return self.build("Gather", operands(node)[0], self._positions(offset), axis=axes[0])
-        return None
+        pairs = enumerate(zip(cuts(survey, value), survey.dims(table), strict=True))
+        taken = [(axis, cut) for axis, (cut, dim) in pairs if cut != (0, 1, dim)]
+        if len(taken) != 1 or taken[0][1].step != 1:
+            return None
+        positions = self._on_device(taken[0][1].start, taken[0][1].size)
+        return positions and self.build("Gather", table, positions, axis=taken[0][0])
 
-    def move_to_device(self, value: ir.Value) -> None:
-        """Have a value that the sizes decide follow the new input."""
-        node = value.producer()
-        if node is None or value in self.replacements or not self.survey.facts[value].sized or not self.varies(value):
+    def _as_length(self, value: ir.Value) -> ir.Value | None:
+        dims = self.survey.dims(value)
+        if any(dim != 1 for dim in dims) or not self.survey.dtype(value).is_integer():
+            return None
+        length = self._on_device(whole_number(scalar(self.survey, value)))
+        shape = np.ones(len(dims), np.int64)
+        return length and self.build.cast(self.build("Reshape", length, shape), self.survey.dtype(value))
+
+    def move_to_device(self, reader: ir.Node, place: int) -> None:
+        """Have an input that the sizes decide follow the new input."""
+        value = reader.inputs[place]
+        if value is None or (node := value.producer()) is None or value in self._moved or not self.varies(value):
             return
-        if not self._changes_shape(value):
+        if op(reader) in ELEMENTWISE and (length := self._as_length(value)) is not None:
+            self.operands[reader, place] = length
+            return
+        self._moved.add(value)
+        if not self._grows(*self.survey.dims(value)):
             if (positions := self._as_positions(value, node)) is not None:
                 self.replacements[value] = positions
                 return
             is_fixed_slice = op(node) == "Slice" and not any(map(self.varies, operands(node)[1:]))
             if op(node) in ELEMENTWISE or op(node) in _PASS_DATA_ON or is_fixed_slice:
-                for source in operands(node):
-                    self.move_to_device(source)
+                for index in range(len(node.inputs)):
+                    self.move_to_device(node, index)
                 return
         raise Refusal(f"node '{node_name(node)}' needs the length on the host")
 
-    def _rewire_lengths(self, layer: ir.Node) -> None:
-        for name, offset in _LENGTH_SLOTS.items():
-            if (value := named_inputs(layer).get(name)) is None or not self.survey.facts[value].from_shapes:
+    def _suits_the_capacity(self, name: str, value: ir.Value) -> bool:
+        """Whether an input of our nodes is still right when it is made for more keys than are in use."""
+        if name == "total_sequence_length":
+            return True
+        if name not in (*_BY_KEY, "relative_bias") or not self._grows(self.survey.dims(value)[-1]):
+            return False
+        *outer, last = self._anywhere(value)
+        element = self.survey.element(value, (*outer, last))
+        if name == "relative_bias" and (distance := as_atom(last)):
+            element = self.survey.algebra.substitute(element, {distance: last + self.total})
+        opaque = (atom.args[0] for atom in variables(element) if atom.kind == "element")
+        return not self._grows(element) and not any(map(self.varies, opaque))
+
+    def _rewire_layer(self, layer: ir.Node) -> None:
+        for name, value in named_inputs(layer).items():
+            place = schema(layer.op_type)["inputs"].index(name)
+            if not self.survey.facts[value].from_shapes or self._suits_the_capacity(name, value):
                 continue
-            pairs = zip(self.probes, self.pasts, strict=True)
-            if not all((probe.data(value) == past + self.tokens[1] + offset).all() for probe, past in pairs):
-                self.move_to_device(value)  # lengths of another kind, such as those of cross-attention
+            offset = _LENGTH_SLOTS.get(name)
+            if offset is None or self.survey.element(value, self._anywhere(value)) != self.total + offset:
+                self.move_to_device(layer, place)  # lengths of another kind too, such as those of cross-attention
                 continue
             each = self.build("Add", self.length, self.build.constant([offset], ir.DataType.INT32))
             batch = self.build.vector([self.lengths.size(self.batch, self.query)])
-            self.replacements[value] = self.build("Expand", each if offset else self.length, batch)
+            self.operands[layer, place] = self.build("Expand", each if offset else self.length, batch)
 
-    def _check_mask_readers(self, value: ir.Value) -> None:
-        """The mask gets wider, with zeros. Only a sum and our own nodes take no notice."""
+    def _check_mask_readers(self, value: ir.Value, is_mask: bool) -> None:
+        """The mask gets wider, with zeros. A sum of it takes no notice, nor do our nodes of keys past the length."""
         for node in readers(value):
-            is_key_mask = is_our_attention(node) and named_inputs(node).get("key_mask") is value
-            if op(node) in ("Cast", "Identity"):
-                self._check_mask_readers(node.outputs[0])
-            elif op(node) != "ReduceSum" and not is_key_mask:
+            if is_our_attention(node):
+                is_harmless = all(name in _BY_KEY for name, each in named_inputs(node).items() if each is value)
+            elif op(node) == "ReduceSum":
+                is_harmless = is_mask
+            elif is_harmless := self._keeps_keys_apart(node, value) and not node.outputs[0].is_graph_output():
+                self._check_mask_readers(node.outputs[0], is_mask and op(node) in ("Cast", "Identity"))
+            if not is_harmless:
                 raise Refusal(f"node '{node_name(node)}' computes something as wide as the attention mask")
+
+    def _keeps_keys_apart(self, node: ir.Node, value: ir.Value) -> bool:
+        """Whether what a node gives for a key depends on no later key."""
+        if op(node) == "CumSum":
+            return not attribute(node, "reverse", 0)
+        is_last = self.survey.dims(value)[-1:] == self.survey.dims(node.outputs[0])[-1:] == (self.total,)
+        return is_last and (op(node) in ELEMENTWISE or op(node) in ("Expand", "Identity", "Reshape", "Unsqueeze"))
 
     def run(self, nodes: list[ir.Node]) -> None:
         facts = self.survey.facts
-        for value, dims in self.survey.plan.dims.items():
-            if is_mask(value) and PAST in dims[-1]:
-                self._check_mask_readers(value)
-        for layer in self.layers:
-            self._rewire_lengths(layer)
+        if self.width is None or self.width.kind != "size":
+            raise Refusal("the length of its cache is fixed")
+        for value in self.build.graph.inputs:
+            if self.survey.has_dims(value) and self._grows(*self.survey.dims(value)):
+                self._check_mask_readers(value, True)
         for node in nodes:
-            if all(facts[value].from_shapes for value in node.outputs) and not node.outputs[0].is_graph_output():
-                continue
-            total = schema(node.op_type)["inputs"].index("total_sequence_length") if is_our_attention(node) else None
-            for index, source in enumerate(node.inputs):
-                if source is not None and index != total and facts[source].from_shapes:
-                    self.move_to_device(source)
+            if is_our_attention(node):
+                self._rewire_layer(node)
+            elif not all(facts[value].from_shapes for value in node.outputs) or node.outputs[0].is_graph_output():
+                for place, source in enumerate(node.inputs):
+                    is_shape = (
+                        place == 1
+                        and op(node) in ("Expand", "Reshape")
+                        and self._keeps_keys_apart(node, operands(node)[0])
+                    )
+                    if source is not None and facts[source].from_shapes and not is_shape:
+                        self.move_to_device(node, place)
 
 
 def make_static(model: ir.Model, build: Builder) -> None:
@@ -135,16 +195,16 @@ def make_static(model: ir.Model, build: Builder) -> None:
     live = {value.producer() for value in ancestry(graph.outputs)}
     nodes = [node for node in graph.all_nodes() if node in live]
     layers = [node for node in graph if is_our_attention(node)]
-    needed = [value for layer in layers for value in (*operands(layer), layer.outputs[0])]
-    survey = Survey(list(graph.inputs), needed, Facts(graph), build.opset)
     try:
-        if PAST not in survey.plan.lengths:
-            raise Refusal("the length of its cache is fixed")
-        rewirer = _Rewirer(survey, build, layers)
+        rewirer = _Rewirer(Survey(graph, build.opset), build, layers)
         rewirer.run(nodes)
     except (Refusal, Unknown) as error:
         remove_nodes(build.nodes)
         raise Refusal(str(error)) from error
     graph.inputs.append(rewirer.length)
+    for (node, place), value in rewirer.operands.items():
+        node.replace_input_with(place, value)
+    for layer in layers:
+        layer.attributes.pop("exact_total", None)  # the total is now the capacity, in place or not
     cleanup.replace(build, rewirer.replacements)
     tidy(model)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.analysis.survey import ONE, product, static
+from ort_attention.analysis.survey import product, quotient, static
 from ort_attention.analysis.views import View, same
 from ort_attention.graph.reading import FLOATS, attribute, made_by, node_name, op, operands, readers
 from ort_attention.passes.attention.matching.context import Context
@@ -63,14 +63,15 @@ def _readings(context: Context, value: ir.Value) -> Iterator[tuple[View, Tokens,
     """Each way to take a tensor as tokens with heads: its view, the tokens, the heads and their size."""
     dims, frame = context.survey.dims(value), context.frame
     if len(dims) == 3 and (node := made_by(value, "RotaryEmbedding")) and (count := attribute(node, "num_heads", 0)):
-        tokens, width = Tokens.sampled(frame, *dims[:2]), dims[2][0] // count
-        yield tokens.token_major(value, count, width), tokens, count, width
+        tokens = Tokens.sampled(frame, *dims[:2])
+        if width := static(quotient(dims[2], count)):
+            yield tokens.token_major(value, count, width), tokens, count, width
     for rank in (len(dims) - 1, len(dims) - 2):  # the channels may still be split into pairs
         for order in _AXIS_ORDERS.get(rank, []):
             named = dict(zip(order, dims, strict=False))
-            heads, size = static(named.get("n", ONE)), static(product(*dims[rank:]))
+            heads, size = static(named.get("n", 1)), static(product(*dims[rank:]))
             if heads and size and heads * size <= _MAX_WIDTH:
-                tokens = Tokens.sampled(frame, named.get("b", ONE), named["s"])
+                tokens = Tokens.sampled(frame, named.get("b", 1), named["s"])
                 at = {"b": tokens.entry, "s": tokens.position, "n": along_heads(heads)}
                 channels = frame.unravel(along_channels(size), dims[rank:])
                 yield View(frame, value, (*(at[axis] for axis in order), *channels)), tokens, heads, size

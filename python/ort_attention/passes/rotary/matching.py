@@ -47,12 +47,10 @@ class Rotation:
     def turns_like(self, other: Rotation, context: Context) -> bool:
         tokens = self.cos.layout.tokens
         theirs = other.cos.layout.tokens
-        if (self.width, self.interleaved, tokens.batch, tokens.length) != (
-            other.width,
-            other.interleaved,
-            theirs.batch,
-            theirs.length,
-        ):
+        is_shared = not any("batch" in each.layout.factors for each in (self.cos, self.sin, other.cos, other.sin))
+        if (self.width, self.interleaved, tokens.length) != (other.width, other.interleaved, theirs.length):
+            return False
+        if tokens.batch != theirs.batch and not is_shared:
             return False
         return all(
             same(*(table.scale * context.fingerprints(table.layout.view(tokens)) for table in pair))
@@ -80,9 +78,9 @@ def _origin(context: Context, value: ir.Value) -> ir.Value:
 
 def _table_likeness(context: Context, value: ir.Value) -> tuple[int, bool, int]:
     """Of two factors the table is the smaller or, with one head, the one that comes from angles or a look-up."""
-    origin, survey = _origin(context, value), context.survey
+    origin, survey, size = _origin(context, value), context.survey, context.frame.typical
     is_made_so = survey.facts[origin].from_shapes or op(origin.producer()).startswith(("Cos", "Sin", "Gather"))
-    return -product(*survey.dims(value))[1], is_made_so, -product(*survey.dims(origin))[1]
+    return -size(product(*survey.dims(value))), is_made_so, -size(product(*survey.dims(origin)))
 
 
 def _expand_product(context: Context, term: _Term, node: ir.Node) -> list[_Term] | None:

@@ -10,24 +10,27 @@ import onnx_ir as ir
 from ort_attention.graph.operators import add_operator
 from ort_attention.passes.attention.matching.context import Context
 from ort_attention.passes.attention.writing.attention import Written
+from ort_attention.passes.attention.writing.lengths import Lengths
 from ort_attention.passes.attention.writing.tensors import Tensors
 from ort_attention.passes.report import Layer
 from ort_attention.passes.rotary.lone import LoneRotation, find_angles
 
 
-def _can_share_node(context: Context, a: LoneRotation, b: LoneRotation) -> bool:
+def _can_share_node(context: Context, lengths: Lengths, a: LoneRotation, b: LoneRotation) -> bool:
     depth = context.survey.depth
     # If both inputs come before both results, neither rotation waits for the other.
     independent = max(depth(each.source.value) for each in (a, b)) < min(depth(each.result.value) for each in (a, b))
     alike = (a.dtype, a.size, a.is_head_major) == (b.dtype, b.size, b.is_head_major)
-    return independent and alike and a.rotation.turns_like(b.rotation, context)
+    # The node checks that the batches are equal, so it is enough that the model declares them so.
+    first, second = (lengths.declared(each.source.tokens.batch) or each.source.tokens.batch for each in (a, b))
+    return independent and alike and first == second and a.rotation.turns_like(b.rotation, context)
 
 
-def _pairs(context: Context, rotations: Sequence[LoneRotation]) -> Iterator[list[LoneRotation]]:
+def _pairs(context: Context, lengths: Lengths, rotations: Sequence[LoneRotation]) -> Iterator[list[LoneRotation]]:
     waiting = list(rotations)
     while waiting:
         first = waiting.pop(0)
-        yield [first, waiting.pop(0)] if waiting and _can_share_node(context, first, waiting[0]) else [first]
+        yield [first, waiting.pop(0)] if waiting and _can_share_node(context, lengths, first, waiting[0]) else [first]
 
 
 def _write_node(context: Context, tensors: Tensors, group: list[LoneRotation], is_only_user: bool) -> Written:
@@ -57,7 +60,7 @@ def _write_node(context: Context, tensors: Tensors, group: list[LoneRotation], i
 
 
 def write_rotations(context: Context, tensors: Tensors, rotations: Sequence[LoneRotation]) -> Iterator[Written]:
-    groups = list(_pairs(context, rotations))
+    groups = list(_pairs(context, tensors.lengths, rotations))
     keys = [context.survey.key(group[0].rotation.cos.layout.value) for group in groups]
     users = Counter(keys)
     for group, key in zip(groups, keys, strict=True):

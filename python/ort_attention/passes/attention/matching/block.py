@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 import onnx_ir as ir
 
-from ort_attention.analysis.probe import Probe
-from ort_attention.analysis.survey import ONE, fixed, product
+from ort_attention.analysis.survey import product
 from ort_attention.analysis.views import Array, View, pull_one, same
 from ort_attention.passes.attention.matching.layout import Tokens, along_heads
 
@@ -21,6 +20,7 @@ class Term:
 
     value: ir.Value
     axes: tuple[str, ...]  # each "batch", "head", "batch*head", "query", "key" or "one"
+    part: Literal["all", "mask", "bias"] = "all"  # only where it hides keys, or only what it adds to the others
 
 
 @dataclass(eq=False)
@@ -35,11 +35,11 @@ class Block:
     key: View  # with a head for each query head
     value: View
     output: View
-    extent: Callable[[Probe], tuple[int, int, int]]  # the batch, queries and keys at other input sizes
     scale: float = 1.0
     softcap: float = 0.0
     terms: list[Term] = field(default_factory=list)  # added to the scores
     zeroed: list[Term] = field(default_factory=list)  # conditions under which scores or weights are set to zero
+    guards: list[Term] = field(default_factory=list)  # those of them that apply to the weights
     sinks: Array | None = None
     types: set[ir.DataType] = field(default_factory=set)  # that the scores and weights pass through
     scores_output: tuple[ir.Value, int] | None = None  # a value that needs them, and the `qk_output` that gives it
@@ -49,10 +49,10 @@ class Block:
 def find_term(view: View | None, queries: Tokens, keys: Tokens, heads: int) -> Term | None:
     """Name the axes of a tensor that is combined with the scores."""
     roles = {
-        "one": (ONE, 0),
+        "one": (1, 0),
         "batch": (queries.batch, queries.entry),
-        "head": (fixed(heads), along_heads(heads)),
-        "batch*head": (product(queries.batch, fixed(heads)), queries.entry * heads + along_heads(heads)),
+        "head": (heads, along_heads(heads)),
+        "batch*head": (product(queries.batch, heads), queries.entry * heads + along_heads(heads)),
         "query": (queries.length, queries.position),
         "key": (keys.length, keys.position),
     }

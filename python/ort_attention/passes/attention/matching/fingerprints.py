@@ -7,13 +7,14 @@ position and without evaluating the angles.
 from __future__ import annotations
 
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from ort_attention.analysis.kernels import ELEMENTWISE
-from ort_attention.analysis.shapes import Unknown
-from ort_attention.analysis.survey import Survey, fixed
+from ort_attention.analysis.survey import Survey
+from ort_attention.analysis.symbolic.interpreter import MAX_TABLE
 from ort_attention.analysis.views import Array, View, pull
 from ort_attention.graph.reading import attribute, op, operands
 
@@ -37,7 +38,7 @@ class Fingerprints:
     def __call__(self, view: View, depth: int = _DEPTH) -> Array:
         value, node = view.value, view.value.producer()
         if self.survey.facts[value].constant is not None:
-            return self._table_rows(view, value)
+            return self._of_constant(view)
         if node is None or depth == 0:
             return self._unrelated(view)
         if parts := pull(view, cut_tokens=True):
@@ -45,7 +46,9 @@ class Fingerprints:
         if op(node) in ELEMENTWISE:
             return self._combined(node, [self(view.operand(each), depth - 1) for each in operands(node)])
         if self._looks_up_rows(node):
-            return self._table_rows(view, operands(node)[0])
+            return self._rows(view, operands(node)[0], depth - 1)
+        if op(node) == "If" and (branch := self.survey.taken_branch(node)) is not None:
+            return self(replace(view, value=branch.outputs[value.index() or 0]), depth - 1)
         return self._unrelated(view)
 
     def _combined(self, node: ir.Node, labels: list[Array]) -> Array:
@@ -70,31 +73,29 @@ class Fingerprints:
             return False
         table, indices = (self.survey.dims(value) for value in operands(node))
         if op(node) == "GatherND":
-            return len(table) > 1 and indices[-1] == fixed(1) and not attribute(node, "batch_dims", 0)
+            return len(table) > 1 and indices[-1] == 1 and not attribute(node, "batch_dims", 0)
         return attribute(node, "axis", 0) % len(table) < len(table) - 1
 
-    def _whole(self, table: ir.Value) -> Array:
-        """A table that is cut to the current length is longest in the last scenario."""
-        try:
-            return self.survey.probes[-1].given({}).data(table)
-        except Unknown:
-            return self.survey.probes[1].data(table)
+    def _in_row(self, view: View) -> Array:
+        return _hash(self.survey.key(view.value), view.frame.ravel(view.at[:-1], view.dims[:-1]))
 
-    def _table_rows(self, view: View, table: ir.Value) -> Array:
-        """Whole rows of a table: two elements are equal if they share a row and their columns agree throughout."""
-        key = self.survey.key(table)
+    def _rows(self, view: View, table: ir.Value, depth: int) -> Array:
+        """Rows that were looked up: two elements are equal if they share a row and their columns agree throughout."""
+        frame, dims = view.frame, self.survey.dims(table)
+        ends = ([frame.zero + (frame.size(dim) - 1) * end for dim in dims[:-1]] for end in (0, 1))
+        first, last = (self(View(frame, table, (*rows, view.at[-1])), depth) for rows in ends)
+        return (first + np.pi * last) * self._in_row(view)
+
+    def _of_constant(self, view: View) -> Array:
+        key = self.survey.key(view.value)
         if key not in self._columns:
-            try:
-                data = np.atleast_2d(self._whole(table))
-            except Unknown:
+            if (data := self.survey.constant(view.value, MAX_TABLE)) is None or not data.size:
                 return self._unrelated(view)
-            self._columns[key] = _column_labels(data.reshape(-1, data.shape[-1]))
+            self._columns[key] = _column_labels(data.reshape(-1, data.shape[-1] if data.ndim else 1))
         if not view.at:
             return self._columns[key]
         columns = self._columns[key][view.at[-1]]
-        if all(max(dim) == 1 for dim in view.dims[:-1]) and view.value is table:
-            return columns
-        return columns * _hash(self.survey.key(view.value), view.frame.ravel(view.at[:-1], view.dims[:-1]))
+        return columns if all(dim == 1 for dim in view.dims[:-1]) else columns * self._in_row(view)
 
 
 def _column_labels(rows: Array) -> Array:

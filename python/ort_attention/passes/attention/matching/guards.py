@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.analysis.probe import apply
+from ort_attention.analysis.kernels import apply
 from ort_attention.analysis.survey import Survey
 from ort_attention.graph.reading import op, operands
 

@@ -12,11 +12,11 @@ from ort_attention.graph.reading import node_name, op
 from ort_attention.passes.attention.matching.block import Block
 from ort_attention.passes.attention.matching.context import Context
 from ort_attention.passes.attention.matching.layout import Layout
-from ort_attention.passes.attention.matching.masks import Mask, MaskReader, Pattern
+from ort_attention.passes.attention.matching.masks import Mask, MaskReader
 from ort_attention.passes.attention.matching.nodes import read_node
 from ort_attention.passes.attention.matching.operands import Operands, find_operands, find_outputs
 from ort_attention.passes.attention.matching.softmax import read_softmax
-from ort_attention.passes.report import Refusal
+from ort_attention.passes.report import Premise, Refusal
 
 _MAX_READINGS = 24
 
@@ -55,14 +55,14 @@ def find_attention(
     """`key_mask` changes what a decoder gives for padding tokens. With `exact_padding` the mask stays a bias then."""
     block, operands = _best_reading(context, anchor, taken)
     mask = masks.read(block)
-    if exact_padding and (mask.pattern.skips_padding or mask.bias):
-        mask = Mask(Pattern(), tuple(block.terms))
-    if not all(masks.is_redundant(block, mask.pattern, zeroed) for zeroed in block.zeroed):
+    if exact_padding and (mask.skips_padding or (mask.bias and Premise.EMPTY_ROWS in mask.premises)):
+        mask = masks.as_bias(block, block.terms)
+    if not all(masks.is_redundant(block, mask, zeroed) for zeroed in block.zeroed):
         raise Refusal("the scores or weights of visible keys are changed", "mask by adding to the scores instead")
     output = next(
         output.layout
         for output in find_outputs(context, block)
-        if output.zeroed is None or masks.is_redundant(block, mask.pattern, output.zeroed)
+        if output.zeroed is None or masks.is_redundant(block, mask, output.zeroed)
     )
     is_sparse = mask.pattern.blocks is not None
     if operands.norms and is_sparse:

@@ -9,20 +9,20 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.analysis.survey import ONE, SCENARIOS, Dim, Survey, fixed, product, quotient, static
+from ort_attention.analysis.survey import Dim, Survey, product, quotient, static
 from ort_attention.analysis.views import Array, Frame, View, compact, pull_one, same
 from ort_attention.graph.reading import FLOATS, op, operands
 
 # Views are sampled at these fractions of the batch, the queries and the keys: the corners, then points between.
 _CORNERS = [(0, 0, 1), (1, 1, 0), (1, 0, 0), (0, 1, 1)]
-_SAMPLES = 6
-_FRACTIONS = np.random.default_rng(0).random((SCENARIOS, _SAMPLES, 3))
+_SCENARIOS, _SAMPLES = 3, 6
+_FRACTIONS = np.random.default_rng(0).random((_SCENARIOS, _SAMPLES, 3))
 _FRACTIONS[:, : len(_CORNERS)] = _CORNERS
 
 
 def sample_frame(survey: Survey) -> Frame:
     """Coordinates in it have three axes: sample, head and channel."""
-    return Frame(survey.probes, np.repeat(np.arange(SCENARIOS), _SAMPLES).reshape(-1, 1, 1))
+    return Frame(survey, np.repeat(np.arange(_SCENARIOS), _SAMPLES).reshape(-1, 1, 1))
 
 
 def along_heads(count: int) -> Array:
@@ -61,9 +61,7 @@ class Tokens:
 
     def is_head_major(self, view: View, heads: int, size: int) -> bool:
         expected = self.head_major(view.value, heads, size)
-        return view.dims == (self.batch, fixed(heads), self.length, fixed(size)) and all(
-            map(same, view.at, expected.at)
-        )
+        return view.dims == (self.batch, heads, self.length, size) and all(map(same, view.at, expected.at))
 
 
 Factor = str | int  # "batch", "token", or the size of an axis of heads or channels
@@ -102,7 +100,7 @@ class Layout:
 
     def view(self, tokens: Tokens) -> View:
         """The elements at other samples. Not for a folded layout."""
-        sizes = [fixed(factor) for factor in self.factors if isinstance(factor, int)]
+        sizes = [factor for factor in self.factors if isinstance(factor, int)]
         features = iter(tokens.frame.unravel(self.features[None], sizes))
         named = {"batch": tokens.entry, "token": tokens.position}
         at = (next(features) if isinstance(factor, int) else named[factor] for factor in self.factors)
@@ -122,7 +120,7 @@ def _explain_axis(coordinate: Array, dim: Dim, tokens: Tokens) -> tuple[tuple[Fa
         if dim == product(tokens.batch, tokens.length) and same(coordinate, high * size(extent) + low):
             return (outer, inner), None
     for name, extent, index in named:
-        if (count := static(quotient(dim, extent) or (0, 1))) is None:
+        if (count := static(quotient(dim, extent))) is None:
             continue
         for factors, feature, rebuilt in (
             ((name, count), coordinate % count, coordinate // count),
@@ -144,7 +142,7 @@ def fit(view: View, tokens: Tokens, shape: tuple[int, int], *, shared: bool = Fa
         if feature is not None:
             features = features * next(factor for factor in factors if isinstance(factor, int)) + feature
     layout = Layout(view.value, tuple(axes), np.broadcast_to(features[0], shape), tokens)
-    for name, optional in (("batch", shared or tokens.batch == ONE), ("token", tokens.length == ONE)):
+    for name, optional in (("batch", shared or tokens.batch == 1), ("token", tokens.length == 1)):
         if layout.factors.count(name) not in ((0, 1) if optional else (1,)):
             return None
     return layout

@@ -14,8 +14,7 @@ from collections.abc import Set as AbstractSet
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.analysis.probe import Probe
-from ort_attention.analysis.survey import ONE, Dim, static
+from ort_attention.analysis.survey import Dim, static
 from ort_attention.analysis.views import View
 from ort_attention.graph.reading import MICROSOFT, attribute, op, operands, optional_input, optional_output
 from ort_attention.passes.attention.matching.block import Block, find_term
@@ -95,9 +94,6 @@ class _Speller:
         whole = queries.head_major if len(self.survey.dims(result)) == 4 else queries.token_major
         shared = along_heads(heads) // (heads // kv_heads)
 
-        def extent(probe: Probe) -> tuple[int, int, int]:
-            return *probe.shape(self.query)[::2], probe.shape(self.key)[2]  # type: ignore[return-value]
-
         block = Block(
             anchor=self.node,
             queries=queries,
@@ -109,7 +105,6 @@ class _Speller:
             key=keys.head_major(self.key, heads, size).moved(self.key, 1, shared),
             value=keys.head_major(self.value, heads, value_size).moved(self.value, 1, shared),
             output=whole(result, heads, value_size),
-            extent=extent,
             scale=size**-0.5 if scale is None else scale,
         )
         scores = View(frame, result, (queries.entry, along_heads(heads), queries.position, keys.position))
@@ -137,7 +132,7 @@ def _spell_standard_mask(speller: _Speller, mask: ir.Value) -> None:
         mask = speller.offsets.pop()
     dims = survey.dims(mask)
     if dims[-1] != survey.dims(speller.key)[2]:
-        if dims[-1] == ONE:
+        if dims[-1] == 1:
             raise Refusal("runtimes disagree on whether a mask one key wide is padded or broadcast", "widen the mask")
         missing = build("Sub", build.dimension(speller.key, 2), build.dimension(mask, -1))
         pads = build.vector([0] * (2 * len(dims) - 1) + [missing])

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.analysis.probe import apply
-from ort_attention.analysis.survey import Survey, fixed
+from ort_attention.analysis.kernels import apply
+from ort_attention.analysis.survey import Survey
 from ort_attention.analysis.views import Array, View, compact, same
 from ort_attention.graph.reading import attribute, op, operands
 from ort_attention.passes.attention.matching.layout import along_channels, cast_source
@@ -67,7 +67,7 @@ def _run(survey: Survey, nodes: list[ir.Node], source: ir.Value, x: Array) -> Ar
 
 
 def find_norm(survey: Survey, view: View, size: int, dtype: ir.DataType) -> Norm | None:
-    if not view.at or view.dims[-1] != fixed(size) or not same(view.at[-1], along_channels(size)):
+    if not view.at or view.dims[-1] != size or not same(view.at[-1], along_channels(size)):
         return None
     if any(compact(each).shape[2] > 1 for each in view.at[:-1]):
         return None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ort_attention.analysis.survey import ONE, Dim
+from ort_attention.analysis.survey import Dim
 from ort_attention.analysis.views import Array, Frame, View
 from ort_attention.graph.reading import MICROSOFT, attribute, op, operands
 
@@ -26,7 +26,8 @@ class Product:
 
     def size(self, label: Hashable) -> Dim:
         pairs = zip(self.values, self.labels, strict=True)
-        return max(self.frame.dims(value)[labels.index(label)] for value, labels in pairs if label in labels)
+        sizes = (self.frame.dims(value)[labels.index(label)] for value, labels in pairs if label in labels)
+        return next((size for size in sizes if size != 1), 1)
 
     def coordinates(self, index: int, view: View) -> dict[Hashable, Array]:
         return dict(zip(self.labels[index], view.at, strict=True))
@@ -34,7 +35,7 @@ class Product:
     def view(self, index: int, at: Mapping[Hashable, Array]) -> View:
         value = self.values[index]
         pairs = zip(self.labels[index], self.frame.dims(value), strict=True)
-        return View(self.frame, value, tuple(self.frame.zero if dim == ONE else at[label] for label, dim in pairs))
+        return View(self.frame, value, tuple(self.frame.zero if dim == 1 else at[label] for label, dim in pairs))
 
 
 def _spelled_out(letters: str, rank: int) -> tuple[Hashable, ...]:

@@ -11,9 +11,9 @@ import onnx_ir as ir
 
 from ort_attention.analysis.facts import Facts
 from ort_attention.analysis.kernels import axes_of
-from ort_attention.analysis.probe import Probe
-from ort_attention.analysis.survey import ONE, Dim, fixed, product, quotient, static
-from ort_attention.analysis.views import Array, View, compact, pull, pull_one, push, same
+from ort_attention.analysis.survey import Dim, product, quotient, static
+from ort_attention.analysis.symbolic.expressions import terms_of
+from ort_attention.analysis.views import RESHAPES, Array, View, compact, pull, pull_one, push, same
 from ort_attention.graph.reading import ancestry, attribute, made_by, op, operands, optional_input, readers
 from ort_attention.passes.attention.matching.block import HIDDEN, Block, Term, find_term
 from ort_attention.passes.attention.matching.context import Context
@@ -79,7 +79,7 @@ class _Reader:
         self.scores, self.sink_column, self.first_key = self._split_off_sink(start)
         dims, frame = self.survey.dims(self.scores), context.frame
         outer = [axis for axis in range(len(dims)) if axis not in axes]
-        batch = quotient(product(*(dims[axis] for axis in outer)), fixed(heads))
+        batch = quotient(product(*(dims[axis] for axis in outer)), heads)
         assert batch is not None
         self.queries = Tokens.sampled(frame, batch, dims[self.query_axis])
         self.keys = Tokens.sampled(frame, batch, dims[self.key_axis], keys=True)
@@ -111,7 +111,7 @@ class _Reader:
         node = made_by(value, "Concat")
         if node and len(node.inputs) == 2 and attribute(node, "axis") % len(self.survey.dims(value)) == self.key_axis:
             for first_key, (scores, column) in enumerate((operands(node), operands(node)[::-1])):
-                if self.survey.dims(column)[self.key_axis] == ONE and self.survey.facts[column].from_shapes:
+                if self.survey.dims(column)[self.key_axis] == 1 and self.survey.facts[column].from_shapes:
                     self.inner.append(node)
                     return scores, column, first_key
         return value, None, 0
@@ -163,7 +163,7 @@ class _Reader:
         def is_whole(value: ir.Value) -> bool:
             return survey.facts[value].opaque and product(*survey.dims(value)) == product(*view.dims)
 
-        if len(parts := pull(view)) == 1 and is_whole(parts[0][0].value):
+        if len(parts := pull(view)) == 1 and (op(node) in RESHAPES or is_whole(parts[0][0].value)):
             yield replace(state, view=parts[0][0])
         elif op(node) in ("Cast", "CastLike"):
             yield onto(inputs[0])
@@ -290,12 +290,6 @@ class _Reader:
                     "export the model without its attention weights",
                 )
 
-    def _extent(self, probe: Probe) -> tuple[int, int, int]:
-        probe.shape(self.softmax.outputs[0])
-        shape = probe.shape(self.scores)
-        queries, keys = shape[self.query_axis], shape[self.key_axis]
-        return math.prod(shape) // max(queries * keys * self.heads, 1), queries, keys
-
     def read(self) -> Block:
         scores, first = self._back_to_product(_Scores(self.view))
         self.inner.extend(scores.nodes)
@@ -308,9 +302,9 @@ class _Reader:
         at = second.coordinates(side, weights)
         if second.size(second.summed) != self.keys.length or not same(at[second.summed], self.keys.position):
             raise Refusal("the Softmax does not run over the keys", _STANDARD_ATTENTION)
-        free = [label for label in second.labels[1 - side] if label not in at and second.size(label) != ONE]
-        head_size, value_size = static(first.size(first.summed)), static(second.size(free[0]) if free else ONE)
-        volume = product(self.queries.batch, self.queries.length, fixed(self.heads * (value_size or 0)))
+        free = [label for label in second.labels[1 - side] if label not in at and second.size(label) != 1]
+        head_size, value_size = static(first.size(first.summed)), static(second.size(free[0]) if free else 1)
+        volume = product(self.queries.batch, self.queries.length, self.heads * (value_size or 0))
         if not head_size or not value_size or product(*self.survey.dims(second.values[2])) != volume:
             raise Refusal("the head size is not fixed", "export with only the batch and the lengths dynamic")
         at |= dict.fromkeys(free, along_channels(value_size))
@@ -330,17 +324,17 @@ class _Reader:
             key=key,
             value=second.view(1 - side, at),
             output=second.view(2, at),
-            extent=self._extent,
             scale=scores.factor * first.factor,
             softcap=scores.softcap,
             terms=list(scores.terms),
             zeroed=[*scores.zeroed, *self.zeroed],
+            guards=self.zeroed,
             sinks=None if self.sink_column is None else self._read_sinks(self.sink_column),
             types={self.survey.dtype(node.outputs[0]) for node in (*scores.nodes, *self.carriers)},
         )
 
     def _runs_over_keys(self, view: View) -> bool:
-        return self.keys.length != ONE and any(same(each, self.keys.position) for each in view.at)
+        return self.keys.length != 1 and any(same(each, self.keys.position) for each in view.at)
 
 
 def _is_cast(node: ir.Node, view: View) -> bool:
@@ -352,7 +346,7 @@ def _head_counts(outer: list[Dim]) -> list[int]:
     if len(outer) > 1:
         counts = [static(product(*outer[start:])) for start in range(1, len(outer) + 1)]
         return [count for count in dict.fromkeys(counts) if count]
-    common = math.gcd(*product(*outer))
+    common = math.gcd(*terms_of(product(*outer)).values())
     return [count for count in range(min(common, 256), 0, -1) if common % count == 0]
 
 

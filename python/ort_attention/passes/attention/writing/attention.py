@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.analysis.survey import fixed
 from ort_attention.graph.operators import add_operator
-from ort_attention.graph.reading import ancestry, data_needs, made_by, operands
-from ort_attention.layouts import to_csr
+from ort_attention.graph.reading import ancestry, data_needs
 from ort_attention.passes.attention.matching.layer import Attention
-from ort_attention.passes.attention.matching.mask_probes import KeyMask
 from ort_attention.passes.attention.writing.lengths import Size
+from ort_attention.passes.attention.writing.masks import Parts, add_mask
 from ort_attention.passes.attention.writing.tensors import Tensors
 from ort_attention.passes.report import Layer, Refusal
 
@@ -33,10 +30,8 @@ class _Writer:
         self.attention, self.block, self.found = attention, attention.block, attention.operands
         self.pattern, self.dtype = attention.mask.pattern, attention.operands.dtype
         self.is_sparse = self.pattern.blocks is not None
-        self.inputs: dict[str, ir.Value] = {}
-        self.attributes: dict[str, Any] = {"num_heads": self.block.heads, "kv_num_heads": self.found.kv_heads}
-        self.absorbed: list[str] = []
-        self.notes: list[str] = []
+        self.parts = parts = Parts(attributes={"num_heads": self.block.heads, "kv_num_heads": self.found.kv_heads})
+        self.inputs, self.attributes, self.absorbed = parts.inputs, parts.attributes, parts.absorbed
 
     def _total(self) -> Size:
         found, keys = self.found, self.block.keys.length
@@ -96,45 +91,17 @@ class _Writer:
         if block.scores_output:
             self.attributes["qk_output"] = block.scores_output[1]
 
-    def add_mask(self, batch: Size, total: Size) -> None:
-        pattern, build = self.pattern, self.build
+    def add_lengths(self, batch: Size, total: Size) -> None:
+        build = self.build
         length = build.cast(build.vector([total]), INT32)
         self.inputs["total_sequence_length"] = length
-        if pattern.blocks is not None:
-            self.inputs |= {name: build.constant(each) for name, each in to_csr(pattern.blocks)._asdict().items()}
+        if self.is_sparse:
             self.inputs["key_total_sequence_lengths"] = build("Expand", length, build.vector([batch]))
-            self.attributes["sparse_block_size"] = pattern.block_size
         else:
             last = build.cast(build("Sub", build.vector([total]), [1]), INT32)
             self.inputs["seqlens_k"] = build("Expand", last, build.vector([batch]))
-            self.attributes["causal"] = int(pattern.causal)
-        if pattern.window:
-            self.attributes["local_window_size"] = pattern.window
-        if pattern.key_mask is not None:
-            self.inputs["key_mask"] = self._key_mask(pattern.key_mask)
-        if bias := self.attention.mask.bias:
-            queries = self.lengths.size(self.block.queries.length, self.found.query.value)
-            self.inputs["attention_bias"] = self.tensors.bias(bias, self.block, self.dtype, [queries, total])
-            self.notes.append("a bias, or a mask of no known kind, is still computed for every query and key")
-        facts = {
-            "causal": pattern.causal,
-            f"window {pattern.window}": pattern.window,
-            f"blocks of {pattern.block_size}": pattern.block_size,
-            "padding": pattern.key_mask is not None,
-            "bias": bias,
-        }
-        self.absorbed += [name for name, holds in facts.items() if holds]
-
-    def _key_mask(self, key_mask: KeyMask) -> ir.Value:
-        mask, integers = key_mask.value, (INT32, ir.DataType.INT64)
-        if (cast := made_by(mask, "Cast")) and self.survey.dtype(operands(cast)[0]) in integers:
-            mask = operands(cast)[0]
-        mask, keys = self.tensors.shared(mask), self.block.keys
-        flat = self.lengths.reshape(mask, self.survey.dims(mask), [keys.batch, keys.length], mask)
-        if key_mask.inverted:
-            return self.build("Not", self.tensors.cast(flat, self.survey.dtype(mask), ir.DataType.BOOL))
-        usable = self.survey.dtype(mask) in (*integers, ir.DataType.BOOL)
-        return flat if usable else self.build.cast(flat, ir.DataType.BOOL)
+        if self.found.past and self.found.present:
+            self.attributes["exact_total"] = 1
 
     def _check_no_cycle(self) -> None:
         present = set(self.found.present or ())
@@ -152,7 +119,8 @@ class _Writer:
         self.add_operands(batch)
         self.add_norms_and_rotary()
         self.add_scoring()
-        self.add_mask(batch, total)
+        self.add_lengths(batch, total)
+        add_mask(self.tensors, self.attention, self.parts)
         self._check_no_cycle()
 
         operator = "SparseAttention" if self.is_sparse else "GroupQueryAttention"
@@ -162,7 +130,7 @@ class _Writer:
         replacements = {target.value: self.tensors.write(node.outputs[0], self.dtype, target), **block.aliases}
         for index, size in ((1, block.head_size), (2, block.value_size)):
             if found.present:
-                dims = [block.keys.batch, fixed(found.kv_heads), block.keys.length, fixed(size)]
+                dims = [block.keys.batch, found.kv_heads, block.keys.length, size]
                 self.tensors.describe(node.outputs[index], self.dtype, dims)
                 replacements[found.present[index - 1]] = node.outputs[index]
             elif block.scores_output:
@@ -173,10 +141,11 @@ class _Writer:
             name=self.attention.name,
             operator=operator,
             absorbed=tuple(self.absorbed),
-            notes=tuple(self.notes),
+            notes=tuple(self.parts.notes),
             window=self.pattern.window,
             block_size=self.pattern.block_size,
-            max_length=self.pattern.max_length,
+            max_length=self.survey.upper_bound(block.keys.length),
+            premises=self.attention.mask.premises,
         )
         return Written(layer, replacements)
 

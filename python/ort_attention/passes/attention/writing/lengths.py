@@ -6,13 +6,16 @@ has an attention mask, the mask's width is the total length, and the past's leng
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ort_attention.analysis.plan import PAST, is_mask
-from ort_attention.analysis.survey import Dim, Survey, plus, product, quotient, static
+from ort_attention.analysis.pasts import is_mask
+from ort_attention.analysis.survey import Dim, Survey, static
+from ort_attention.analysis.symbolic.expressions import as_atom, as_poly, factors, linear_in, terms_of
 from ort_attention.graph.builder import Builder
 from ort_attention.graph.reading import ancestry, attribute, made_by, operands
 from ort_attention.passes.report import Refusal
@@ -21,45 +24,49 @@ Size = ir.Value | int  # a value is int64 [1]
 _SEARCH = 200  # ancestors among which to look for a size that no input has
 
 
+class LengthMask(NamedTuple):
+    """A model input whose width is taken for `total`. The nodes refuse a call in which it is not."""
+
+    value: ir.Value
+    total: Dim
+    past: Dim
+
+
 class Lengths:
-    def __init__(self, survey: Survey, build: Builder, mask: ir.Value | None) -> None:
+    def __init__(self, survey: Survey, build: Builder, inputs: Sequence[ir.Value], mask: LengthMask | None) -> None:
         self.survey, self.build, self.mask = survey, build, mask
+        inputs = [value for value in inputs if survey.has_dims(value)]
         # Masks and positions are often broadcast over the batch, so other inputs are better witnesses.
-        inputs = [value for value in survey.plan.dims if not is_mask(value)]
-        inputs.sort(key=lambda v: (any(PAST in dim for dim in survey.plan.dims[v]), "position" in str(v.name)))
+        inputs.sort(
+            key=lambda v: (is_mask(v), "position" in str(v.name), len(survey.dims(v)) > 3, len(survey.dims(v)) < 2)
+        )
         self._inputs: dict[Dim, tuple[ir.Value, int]] = {}
         for value in inputs:
             for axis, dim in enumerate(survey.dims(value)):
-                if static(dim) is None:
-                    self._inputs.setdefault(dim, (value, axis))
+                self._inputs.setdefault(dim, (value, axis))
         self._witnesses: dict[Dim, tuple[ir.Value, int]] = {}
 
     def _from_inputs(self, dim: Dim) -> Size | None:
-        build = self.build
-        if (size := static(dim)) is not None:
-            return size
-        if self.mask is not None:
-            total, width = self.survey.dims(self.mask)[-1], build.dimension(self.mask, -1)
-            if dim == total:
-                return width
-            if dim == self.survey.plan.sizes.get(PAST):
-                new = self._from_inputs(tuple(a - b for a, b in zip(total, dim, strict=True)))
-                return None if new is None else build("Sub", width, build.vector([new]))
-        if dim in self._inputs:
-            return build.dimension(*self._inputs[dim])
-        for known in self._inputs:
-            if factor := static(quotient(dim, known) or (0,)):
-                return self._combine("Mul", known, (factor,) * len(dim))
-            if extra := static(tuple(a - b for a, b in zip(dim, known, strict=True))):
-                return self._combine("Add", known, (extra,) * len(dim))
-        for pair in itertools.combinations(self._inputs, 2):
-            if dim in (plus(*pair), product(*pair)):
-                return self._combine("Add" if dim == plus(*pair) else "Mul", *pair)
-        return None
-
-    def _combine(self, operator: str, *dims: Dim) -> Size | None:
-        sizes = [size for dim in dims if (size := self._from_inputs(dim)) is not None]
-        return self.build(operator, *(self.build.vector([size]) for size in sizes)) if len(sizes) == len(dims) else None
+        if isinstance(dim, int):
+            return dim
+        parts: list[tuple[int, list[ir.Value]]] = []
+        if self.mask is not None and (past := as_atom(self.mask.past)) is not None:
+            count = static((linear_in(dim, past) or (None,))[0])
+            if count is None:
+                return None
+            parts += [(count, [self.build.dimension(self.mask.value, -1)])] if count else []
+            dim -= count * self.mask.total
+        if any(as_poly(atom) not in self._inputs for atom in factors(dim)):
+            return None
+        for monomial, factor in terms_of(dim).items():
+            parts.append((factor, [self.build.dimension(*self._inputs[as_poly(atom)]) for atom in monomial]))
+        total = None
+        for factor, sizes in sorted(parts, key=lambda part: part[0] < 0):
+            scale = factor if total is None else abs(factor)
+            sizes += [self.build.constant([scale])] if scale != 1 or not sizes else []
+            term = functools.reduce(functools.partial(self.build, "Mul"), sizes)
+            total = term if total is None else self.build("Add" if factor > 0 else "Sub", total, term)
+        return total
 
     def find(self, dim: Dim, near: ir.Value, usable: Callable[[ir.Value], bool]) -> Size | None:
         """A size, from the model's inputs if possible, or else from a `usable` tensor no deeper than `near`."""
@@ -69,7 +76,7 @@ class Lengths:
         if known and usable(known[0]) and self.survey.depth(known[0]) <= self.survey.depth(near):
             return self.build.dimension(*known)
         for value in itertools.islice(ancestry([near]), _SEARCH):
-            if not all(probe.has_shape(value) for probe in self.survey.probes) or dim not in self.survey.dims(value):
+            if not self.survey.has_dims(value) or dim not in self.survey.dims(value):
                 continue
             if usable(value):
                 self._witnesses[dim] = (value, self.survey.dims(value).index(dim))
@@ -82,7 +89,13 @@ class Lengths:
 
     def size(self, dim: Dim, near: ir.Value) -> Size:
         """A size that `near`, or something that it is made from, has."""
-        if (size := self.find(dim, near, lambda value: True)) is None:
+        size = self.find(dim, near, lambda value: True)
+        if size is None and len(parts := [as_poly(atom) for atom in factors(dim)]) == 1 and parts != [dim]:
+            slope, rest = linear_in(dim, factors(dim)[0]) or (None, None)
+            if isinstance(slope, int) and isinstance(rest, int):
+                scaled = self.build("Mul", self.build.vector([self.size(parts[0], near)]), [slope])
+                size = self.build("Add", scaled, [rest])
+        if size is None:
             raise Refusal("the batch size and the length cannot be told apart", "keep them on axes of their own")
         return size
 
@@ -105,7 +118,7 @@ class Lengths:
         if (size := static(dim)) is not None:
             return size
         value, axis = self._inputs.get(dim, (None, 0))
-        if value is None or value.shape is None or dim == self.survey.plan.sizes.get(PAST):
+        if value is None or value.shape is None or any(atom.low == 0 for atom in factors(dim)):  # that of a cache
             return None
         name = value.shape[axis]
         return name.value if isinstance(name, ir.SymbolicDim) else None

@@ -7,7 +7,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.analysis.survey import ONE, Dim, fixed
+from ort_attention.analysis.survey import Dim
 from ort_attention.analysis.views import Array
 from ort_attention.passes.attention.matching.block import Block, Term
 from ort_attention.passes.attention.matching.layout import Factor, Layout, Source
@@ -18,7 +18,7 @@ _SCORE_AXES = ("batch", "head", "query", "key")
 
 def _factor_dims(layout: Layout) -> list[Dim]:
     named: dict[Factor, Dim] = {"batch": layout.tokens.batch, "token": layout.tokens.length}
-    return [fixed(factor) if isinstance(factor, int) else named[factor] for factor in layout.factors]
+    return [factor if isinstance(factor, int) else named[factor] for factor in layout.factors]
 
 
 def _token_major_order(layout: Layout) -> list[int] | None:
@@ -30,7 +30,7 @@ def _token_major_order(layout: Layout) -> list[int] | None:
 
 
 def _token_dims(layout: Layout, width: int) -> list[Dim]:
-    return [layout.tokens.batch if "batch" in layout.factors else ONE, layout.tokens.length, fixed(width)]
+    return [layout.tokens.batch if "batch" in layout.factors else 1, layout.tokens.length, width]
 
 
 class Tensors:
@@ -67,9 +67,9 @@ class Tensors:
         # Gather copies a block at a time, so take the largest runs of adjacent features.
         breaks = np.flatnonzero(np.diff(features) != 1) + 1
         run = math.gcd(layout.width, count, start, *breaks.tolist(), *features[breaks].tolist())
-        blocks = [*_token_dims(layout, layout.width // run), fixed(run)]
+        blocks = [*_token_dims(layout, layout.width // run), run]
         picked = self.build("Gather", reshape(value, dims, blocks), (features[::run] // run).tolist(), axis=2)
-        return reshape(picked, [*_token_dims(layout, count // run), fixed(run)], _token_dims(layout, count))
+        return reshape(picked, [*_token_dims(layout, count // run), run], _token_dims(layout, count))
 
     def table(self, source: Source, dtype: ir.DataType) -> ir.Value:
         value = self.read(source.layout, dtype, shared=True)
@@ -92,10 +92,10 @@ class Tensors:
         """Our operators infer no shapes, so their outputs need value_info."""
         value.type, value.shape = ir.TensorType(dtype), ir.Shape([self.lengths.declared(dim) for dim in dims])
 
-    def _as_scores(self, term: Term, block: Block) -> ir.Value:
+    def as_scores(self, term: Term, block: Block) -> ir.Value:
         """A term with four axes, in the order of the scores."""
-        sizes = dict(zip(_SCORE_AXES, (block.queries.batch, fixed(block.heads)), strict=False))
-        sizes |= {"query": block.queries.length, "key": block.keys.length, "one": ONE}
+        sizes = dict(zip(_SCORE_AXES, (block.queries.batch, block.heads), strict=False))
+        sizes |= {"query": block.queries.length, "key": block.keys.length, "one": 1}
         source = self.shared(term.value)
         value, dims = source, list(self.survey.dims(source))
         names = [name for axis in term.axes for name in axis.split("*")]
@@ -104,22 +104,7 @@ class Tensors:
             value = self.lengths.reshape(value, dims, [sizes[name] for name in names], source)
             order = sorted(range(len(names)), key=lambda axis: (*_SCORE_AXES, "one").index(names[axis]))
             value, dims = self.build.transpose(value, order), [sizes[names[axis]] for axis in order]
-        want = [sizes[name] if name in names else ONE for name in _SCORE_AXES]
+        want = [sizes[name] if name in names else 1 for name in _SCORE_AXES]
         if dims == want[4 - len(dims) :]:
             return self.build.unsqueeze(value, *range(4 - len(dims)))
         return self.lengths.reshape(value, dims, want, source)
-
-    def bias(
-        self, terms: tuple[Term, ...], block: Block, dtype: ir.DataType, lengths: list[ir.Value | int]
-    ) -> ir.Value:
-        """The sum of the terms. The operator broadcasts over batch and heads, but not over queries and keys."""
-        types = {self.survey.dtype(term.value) for term in terms}
-        common = types.pop() if len(types) == 1 else ir.DataType.FLOAT
-        total, *others = (self.cast(self._as_scores(t, block), self.survey.dtype(t.value), common) for t in terms)
-        for other in others:
-            total = self.build("Add", total, other)
-        total = self.cast(total, common, dtype)
-        covered = {axis for term in terms for axis in term.axes}
-        if any(name not in covered and size != 1 for name, size in zip(("query", "key"), lengths, strict=True)):
-            total = self.build("Expand", total, self.build.vector(lengths))
-        return total
