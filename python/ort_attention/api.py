@@ -31,7 +31,6 @@ from ort_attention.passes.cache.paged import page_cache
 from ort_attention.passes.cache.quantise import FORMATS, quantise_cache
 from ort_attention.passes.options import Options
 from ort_attention.passes.pipeline import Report, rewrite_model
-from ort_attention.passes.report import Premise
 from ort_attention.runtime.installation import onnxruntime
 from ort_attention.verification import Progress, Verification, verify_models
 from ort_attention.verification.compare import Arrays
@@ -158,14 +157,6 @@ def tokenizer_of(model: ModelSource, tokenizer: str | os.PathLike[str] | None) -
 def run_job(original: ir.Model, job: Job, progress: Progress = _log.debug) -> Fused:
     """Like `fuse`, but a mismatch is left in the result for the caller to show."""
     fused = _rewrite(original, job, progress)
-    # Our nodes give zeros where a padded token sees no key. That matters only if the model reads padded positions,
-    # as some pooling does; the mask must then stay a bias.
-    hides_padding = any(Premise.EMPTY_ROWS in layer.premises for layer in fused.report.layers)
-    if fused.verification.failures and hides_padding and not job.options.static_cache:
-        exact = dataclasses.replace(job, options=dataclasses.replace(job.options, exact_padding=True))
-        if not (second := _rewrite(original, exact, progress)).verification.failures:
-            second.verification.note("this model reads padded positions, so its mask was kept as a bias")
-            fused = second
     if (job.kv_cache or job.paged) and not fused.report.changed:
         fused.verification.notes.clear()  # that nothing changed
     if job.kv_cache and not fused.verification.failures:

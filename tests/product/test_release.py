@@ -9,13 +9,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 import onnxruntime
 import pytest
 
 import ort_attention
 from tests.product.samples import RELEASE, decoder
-from tests.rewrite.compare import assert_same_on_real_tokens, decoder_feeds, open_session, run
+from tests.rewrite.compare import assert_same_on_real_tokens, decoder_feeds, run
 
 pytestmark = pytest.mark.skipif(not RELEASE.is_dir(), reason="ORT_ATTENTION_RELEASE does not name the last release")
 
@@ -110,16 +109,16 @@ def test_its_json_keys_are_there(command, exported, released, tmp_path, line):
 
 
 @pytest.mark.parametrize("source", [{}, {"window": 4}, *TEXT_MODELS], ids=lambda source: str(source)[-36:])
-def test_its_library_runs_a_new_file_right_or_refuses_it(source):
-    model = ir.load(source) if isinstance(source, Path) else decoder(**source)
-    fused = ort_attention.fuse(model, verify=False).model
-    feeds, real = decoder_feeds(model, 0, 21)
-    feeds |= {value.name: real * 0 for value in model.graph.inputs if value.name == "token_type_ids"}
-    expected = run(open_session(fused), feeds)
+def test_its_library_runs_a_new_file_right_or_refuses_it(source, tmp_path):
+    fused = ort_attention.fuse(source if isinstance(source, Path) else decoder(**source), verify=False)
+    fused.save(path := tmp_path / "fused.onnx")
+    feeds, real = decoder_feeds(fused.model, 0, 21)
+    feeds |= {value.name: real * 0 for value in fused.model.graph.inputs if value.name == "token_type_ids"}
+    expected = run(onnxruntime.InferenceSession(path, ort_attention.register(onnxruntime.SessionOptions())), feeds)
     options = onnxruntime.SessionOptions()
     options.register_custom_ops_library(released_library())
     try:
-        actual = run(onnxruntime.InferenceSession(ir.to_proto(fused).SerializeToString(), options), feeds)
+        actual = run(onnxruntime.InferenceSession(path, options), feeds)
     except Exception as error:
         assert re.search("not a registered function|input size|ort_attention", str(error))
     else:

@@ -91,7 +91,7 @@ def test_a_model_that_reads_padded_positions_keeps_its_mask():
     model.graph.outputs.append(pooled)
     fused = ort_attention.fuse(model)
     assert (len(fused.report.fused), fused.verification.status) == (2, "equal")
-    assert "reads padded positions" in fused.verification.notes[0]
+    assert "may read padding" in fused.report.changes[0].summary
 
 
 def test_onnxruntimes_operator_is_an_oracle_only_without_left_padding():

@@ -281,7 +281,7 @@ def test_a_sum_that_is_put_back_on_another_axis_is_no_softmax():
 
 def test_padding_tokens_can_be_kept_exact_for_a_model_that_mixes_tokens():
     model = Decoder(merge_heads=lambda g, x: g.Reshape(x, [0, -1, 32])).model()
-    _, report = check_decoder(model, exact_padding=True)
+    _, report = check_decoder(model)
     assert "bias" in report.layers[0].absorbed
 
 

@@ -96,6 +96,11 @@ class Builder:
     def squeeze(self, value: ir.Value, axis: int) -> ir.Value:
         return self("Squeeze", value, [axis]) if self.opset >= 13 else self("Squeeze", value, axes=[axis])
 
+    def sum(self, value: ir.Value, axis: int) -> ir.Value:
+        if self.opset >= 13:
+            return self("ReduceSum", value, [axis], keepdims=0)
+        return self("ReduceSum", value, axes=[axis], keepdims=0)
+
     def transpose(self, value: ir.Value, order: Sequence[int]) -> ir.Value:
         return value if list(order) == sorted(order) else self("Transpose", value, perm=list(order))
 

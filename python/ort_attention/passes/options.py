@@ -10,5 +10,3 @@ class Options:
     attention_only: bool = False  # rewrite nothing but attention and rotary
     skip_padding: bool | None = None  # None: only where that is proved invisible
     static_cache: bool = False
-    # Keep what a decoder computes for padding tokens, at the price of a [queries, keys] bias.
-    exact_padding: bool = False

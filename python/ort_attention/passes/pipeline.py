@@ -17,7 +17,9 @@ from ort_attention.passes.attention.contrib import move_contrib_nodes
 from ort_attention.passes.attention.fuser import fuse_graph
 from ort_attention.passes.cache.in_place import judge_in_place
 from ort_attention.passes.cache.static import make_static
+from ort_attention.passes.optimised import respell_optimised
 from ort_attention.passes.options import Options
+from ort_attention.passes.padding import blind_rows_matter, skip_padding
 from ort_attention.passes.report import Change, Layer, Refusal, Report
 from ort_attention.passes.respelling import respell
 from ort_attention.passes.unnoticed import unnoticed_attention
@@ -40,16 +42,28 @@ def simplify(model: ir.Model, options: Options) -> list[Change]:
     return []
 
 
-def fuse_attention(model: ir.Model, options: Options) -> list[Layer]:
+def _fuse_layers(model: ir.Model, *, exact_padding: bool) -> list[Layer]:
     build, layers = Builder.of(model), []
     for graph in list(model.graphs()):
-        layers += fuse_graph(model, build.within(graph), exact_padding=options.exact_padding)
-    return layers + move_contrib_nodes(model.graph)
+        layers += fuse_graph(model, build.within(graph), exact_padding=exact_padding)
+    return layers
+
+
+def fuse_attention(model: ir.Model, options: Options) -> list[Layer | Change]:
+    """A padding token that sees no key gets zeros from a `key_mask`. If anything reads that, its mask stays a bias."""
+    unfused = model.graph.clone()
+    layers, changes = _fuse_layers(model, exact_padding=False), []
+    if any(layer.fused for layer in layers) and (change := blind_rows_matter(model, options)):
+        model.graph = unfused
+        layers, changes = _fuse_layers(model, exact_padding=True), [change]
+    return [*layers, *move_contrib_nodes(model.graph), *changes]
 
 
 PASSES: tuple[Pass, ...] = (
     simplify,
+    respell_optimised,
     fuse_attention,
+    skip_padding,
 )
 
 

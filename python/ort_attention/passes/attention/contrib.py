@@ -8,6 +8,7 @@ from ort_attention.graph.domain import DOMAIN
 from ort_attention.graph.operators import named_inputs, schema
 from ort_attention.graph.reading import MICROSOFT, attribute, node_name, optional_input
 from ort_attention.passes.attention.matching.nodes import check_known
+from ort_attention.passes.optimised import OWN_NODES
 from ort_attention.passes.report import Layer, Refusal
 
 # The inputs and outputs that each has in ONNX Runtime 1.32. The slots after them mean something else to us.
@@ -66,7 +67,7 @@ def move_contrib_nodes(graph: ir.Graph) -> list[Layer]:
     layers = []
     for node in graph.all_nodes():
         is_ours_to_judge = node.op_type in _NAMESAKES or node.op_type.endswith("Attention")
-        if node.domain != MICROSOFT or not is_ours_to_judge or node.op_type == "MultiHeadAttention":
+        if node.domain != MICROSOFT or not is_ours_to_judge or node.op_type in ("MultiHeadAttention", *OWN_NODES):
             continue
         try:
             _check(node)

@@ -1,0 +1,3 @@
+from tests.product.conftest import command
+
+__all__ = ["command"]
