@@ -11,7 +11,8 @@ import benchmarks
 from benchmarks import pages, report
 from benchmarks.cpu import rows as cpu
 from benchmarks.gpu import rows as gpu
-from benchmarks.rows import TITLES, Record, Row, Settings
+from benchmarks.models import rows as models
+from benchmarks.rows import TITLES, ModelCall, Record, Row, Settings
 from benchmarks.worker import Worker
 from ort_attention.bench import machine
 
@@ -20,11 +21,12 @@ EXAMPLES = """examples:
   python -m benchmarks cuda --types float16 bfloat16 --json run.json
   python -m benchmarks cuda --groups prefill decode --peers --library release=old/libort_attention.so
   python -m benchmarks cpu --rows s2048 --peers --variant ORT_ATTENTION_ISA=avx2
+  python -m benchmarks cpu --models build/models --groups ragged full
   ncu --set full -k regex:Attention python -m benchmarks cuda --rows "prefill s4096 h32/8 d128" --peers --once
   python -m benchmarks cuda --load run.json --publish"""
 
-ROWS = {"cpu": cpu.ROWS, "cuda": gpu.ROWS}
-MEANS = {"cpu": cpu.MEANS, "cuda": gpu.MEANS}
+ROWS = {"cpu": cpu.ROWS + models.CPU_ROWS, "cuda": gpu.ROWS + models.GPU_ROWS}
+MEANS = {"cpu": cpu.MEANS + models.CPU_MEANS, "cuda": gpu.MEANS}
 KERNELS = {"cpu": "benchmarks.cpu.measure", "cuda": "benchmarks.gpu.measure"}
 
 
@@ -51,6 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--list", action="store_true", help="name the chosen rows and their groups, and measure nothing")
     add("--groups", nargs="+", metavar="GROUP", help="only these groups")
     add("--rows", nargs="+", default=[""], metavar="TEXT", help="only rows whose name contains one of these")
+    add("--models", type=Path, metavar="FOLDER", help="what benchmarks.models.files made; without it, only kernels")
     add("--types", nargs="+", choices=("float16", "bfloat16"), default=["float16"], help="on a GPU")
     add("--threads", type=int, default=machine.cores(), help="on the CPU; default: one a core")
     add("--seconds", type=float, default=0.5, help="for each contender, but a GPU's kernels, which replay nine times")
@@ -58,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--variant", action="append", type=_variant, default=[], metavar="NAME=VALUE", help="also ours with this set")
     add("--library", action="append", type=_library, default=[], metavar="NAME=FILE", help="also another build of ours")
     add("--once", action="store_true", help="on a GPU, check one node, with no graph and no timing, for a profiler")
-    add("--timeout", type=float, default=120, metavar="SECONDS", help="give up a row after this long")
+    add("--timeout", type=float, default=300, metavar="SECONDS", help="give up a row after this long")
     add("--json", type=Path, metavar="FILE", help="write the run here")
     add("--load", type=Path, metavar="FILE", help="show a saved run and measure nothing")
     add("--chart", type=Path, metavar="FILE", help="draw the run")
@@ -73,13 +76,15 @@ def _chosen_rows(arguments: argparse.Namespace) -> list[Row]:
         if row.group in (arguments.groups or [row.group])
         and any(text in row.name for text in arguments.rows)
         and (row.threads or 1) <= machine.cores()
+        and (arguments.models or arguments.list or not isinstance(row.shape, ModelCall))
     ]
 
 
 def _settings(row: Row, dtype: str, arguments: argparse.Namespace) -> Settings:
     peers = dict.fromkeys(name for goal in row.goals for name in (goal.peer, goal.subject) if name in arguments.peers)
     variants, threads = dict(arguments.library + arguments.variant), row.threads or arguments.threads
-    return Settings(row.dtype or dtype, tuple(peers), variants, threads, arguments.seconds, arguments.once)
+    shared = arguments.seconds, arguments.once, arguments.device, arguments.models
+    return Settings(row.dtype or dtype, tuple(peers), variants, threads, *shared)
 
 
 def _measure(rows: list[Row], arguments: argparse.Namespace) -> Record:
@@ -98,8 +103,9 @@ def _measure(rows: list[Row], arguments: argparse.Namespace) -> Record:
         print(dtype)
         for row in (row for row in rows if not row.dtype or dtype == types[0]):
             settings = _settings(row, dtype, arguments)
+            module = "benchmarks.models.measure" if isinstance(row.shape, ModelCall) else KERNELS[device]
             try:
-                results = worker.call(KERNELS[device], "measure_row", row, settings)
+                results = worker.call(module, "measure_row", row, settings)
             except Exception as error:
                 results = {name: {} for name in settings.peers} | {"ours": {"failure": f"{error!r}"}}
             run["rows"].append(report.make_record(row, settings.dtype, results))
@@ -119,7 +125,7 @@ def main(argv: list[str] | None = None) -> int:
         run = json.loads(arguments.load.read_text())
         print(report.heading(run), *map(report.row_lines, run["rows"]), sep="\n")
     elif not (rows := _chosen_rows(arguments)):
-        parser.error("no row matches; --list names them")
+        parser.error("no row matches; --list names them, and those of whole models need --models")
     elif arguments.list:
         print(*(f"{row.group:<12}{row.name}" for row in rows), sep="\n")
         return 0

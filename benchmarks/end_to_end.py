@@ -13,6 +13,7 @@ import dataclasses
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ import onnx_ir as ir
 
 import ort_attention
 from models.decoder import PRESETS, DecoderConfig, build_contrib_decoder, build_decoder
+from ort_attention.bench.timing import take_turns
 from ort_attention.cli import terminal
 from ort_attention.files import load_model, save_model
 from ort_attention.generation import Generator
@@ -90,10 +92,8 @@ def main() -> None:
     errors = {name: np.abs(x - logits["unfused"]).max() / np.abs(logits["unfused"]).max() for name, x in logits.items()}
     if wrong := [f"{name} by {error:.1e}" for name, error in errors.items() if not error <= _TOLERANCE]:
         raise SystemExit(f"logits differ from the unfused model's: {', '.join(wrong)}")
-    # They take turns, in changing order, so that a drifting clock or temperature favours none.
-    for index in range(args.repeats):
-        for contender in list(contenders.values())[:: 1 if index % 2 else -1]:
-            contender.run(prompt, steps)
+    runs = {name: partial(contender.run, prompt, steps) for name, contender in contenders.items()}
+    take_turns(runs, 0, rounds=args.repeats)
 
     rows = [
         (

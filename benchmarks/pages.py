@@ -18,10 +18,11 @@ from ort_attention.bench import charts
 
 PAGES = [Path(__file__).parents[1] / name for name in ("README.md", "docs/performance.md")]
 _BLOCK = re.compile(r"(<!-- (table|chart) (\w+) (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
+_PARTS = ("optimised", "packed", "skipping")  # too much detail for a page
 
 
 def _peers(records: Sequence[Record]) -> list[str]:
-    return [peer for peer in TITLES if any(speedup(record, peer) for record in records)]
+    return [peer for peer in TITLES if peer not in _PARTS and any(speedup(record, peer) for record in records)]
 
 
 def _cell(record: Record, peer: str) -> str:

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Sequence
 
 from benchmarks.rows import Mean, Record, Results, Row
+from ort_attention.bench.shapes import Shape
 from ort_attention.bench.timing import Timing
 
 # Another build or setting of ours is there to be compared with: this much slower than it counts as noise.
@@ -32,11 +33,9 @@ def _target(name: str, value: float | None, at_least: float) -> Record:
 
 def make_record(row: Row, dtype: str, results: Results) -> Record:
     record: Record = {"group": row.group, "name": row.name, "dtype": dtype, "results": results}
-    record |= {
-        "read_share": row.read_share,
-        "flops": row.shape.flops(),
-        "bytes": row.shape.traffic(dtype if row.shape.dtype == "float32" else row.shape.dtype),
-    }
+    record["read_share"] = row.read_share
+    if isinstance(shape := row.shape, Shape):
+        record |= {"flops": shape.flops(), "bytes": shape.traffic(dtype if shape.dtype == "float32" else shape.dtype)}
     record["targets"] = [
         _target(f"{goal.subject}/{goal.peer}", speedup(record, goal.peer, goal.subject), goal.speedup)
         for goal in row.goals
@@ -82,12 +81,17 @@ def target_text(target: Record) -> str:
     return f"{target['name']} {target['value']:.2f} {'>=' if target['met'] else 'MISSED'} {target['at_least']:.2f}"
 
 
+def _rate(record: Record, microseconds: float) -> str:
+    if "flops" not in record:
+        return ""
+    work, unit = (record["flops"], "GF") if record["flops"] >= 8 * record["bytes"] else (record["bytes"], "GB")
+    return f"{work / microseconds / 1e3:7,.0f} {unit}/s"
+
+
 def row_lines(record: Record) -> str:
     cells = [f"{record['name']:<38}"]
     if ours := _microseconds(record, "ours"):
-        compute_bound = record["flops"] >= 8 * record["bytes"]
-        rate = f"{record['flops' if compute_bound else 'bytes'] / ours / 1e3:7,.0f} {'GF' if compute_bound else 'GB'}/s"
-        cells.append(f"{ours:9.1f} {rate}")
+        cells.append(f"{ours:9.1f} {_rate(record, ours)}")
     for name, result in record["results"].items():
         if name != "ours" and "us" in result:
             cells.append(f"{name} {result['us']:.1f}" + (f" ({result['us'] / ours:.2f})" if ours else ""))

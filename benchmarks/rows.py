@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ort_attention.bench.shapes import Shape
@@ -13,6 +14,12 @@ Record = dict[str, Any]
 Results = dict[str, Record]
 
 TITLES = {
+    "original": "original",  # a whole model, as it was exported
+    "optimised": "optimizer",  # what onnxruntime.transformers.optimizer makes of it
+    "packed": "packed",  # that, in its packing mode
+    "best": "ORT's best",  # the fastest of those three
+    "loop": "a loop",  # the optimizer's file, on one text at a time
+    "skipping": "skipping",  # ours, fused with --skip-padding
     "ort": "ORT",  # its com.microsoft operator
     "cudnn": "cuDNN",
     "flash": "FlashAttention-2",
@@ -46,15 +53,32 @@ class Settings:
     threads: int = 1
     seconds: float = 0.0
     once: bool = False
+    device: str = "cpu"
+    models: Path = Path()
+
+
+@dataclass(frozen=True)
+class ModelCall:
+    """One batch for a whole model. If some of it is padding, ours is fused with --skip-padding."""
+
+    model: str
+    batch: int
+    tokens: int  # 0 for images
+    real: float = 1.0  # the share that is no padding
+    left: bool = False
+
+    def sizes(self) -> str:
+        sizes = f"{self.batch} x {self.tokens}" if self.tokens else f"{self.batch} images"
+        return sizes + f", {self.real:.0%} real" * (self.real < 1) + ", padded on the left" * self.left
 
 
 @dataclass(frozen=True)
 class Row:
     group: str
     label: str
-    shape: Shape
+    shape: Shape | ModelCall
     goals: tuple[Goal, ...]
-    plain: Shape | None = None
+    plain: Shape | ModelCall | None = None
     plain_scale: float = 1.0  # brings the plain twin's time to the same number of visible scores
     read_share: float | None = None  # of the best read bandwidth seen in the run
     dtype: str | None = None  # in place of the run's

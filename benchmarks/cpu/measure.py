@@ -13,6 +13,7 @@ from benchmarks.report import timed
 from benchmarks.rows import Record, Results, Row, Settings
 from ort_attention.bench import machine, operators
 from ort_attention.bench.operators import Sampler
+from ort_attention.bench.shapes import Shape
 from ort_attention.bench.timing import seconds_of
 from ort_attention.bench.workloads import Array, Workload
 
@@ -59,6 +60,7 @@ _PEERS: dict[str, operators.Contender] = {
 
 
 def measure_row(row: Row, settings: Settings) -> Results:
+    assert isinstance(row.shape, Shape)
     peers = {name: _PEERS[name] for name in settings.peers if name in _PEERS}
     peers.update((name, partial(_variant, environment)) for name, environment in settings.variants.items())
     # Unlike ONNX Runtime's, these libraries' threads go on spinning after a call.

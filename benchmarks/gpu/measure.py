@@ -62,6 +62,7 @@ def _warm_seconds(contender: contenders.Contender) -> float:
 
 
 def measure_row(row: Row, settings: Settings) -> Results:
+    assert isinstance(row.shape, Shape)
     torch.cuda.empty_cache()  # sessions cannot use what torch has cached
     dtype, once, ready = getattr(torch, settings.dtype), settings.once, {}
     peers = {name: {"ORT_ATTENTION_GPU_KERNELS": "sm80"} if name == "sm80" else {} for name in settings.peers}
@@ -69,7 +70,7 @@ def measure_row(row: Row, settings: Settings) -> Results:
     results: Results = {}
     shared = _workload(row.shape, dtype, once)
     for name, environment in entrants.items():
-        work = _workload(row.plain, dtype, once) if name == "plain" and row.plain else shared
+        work = _workload(row.plain, dtype, once) if name == "plain" and isinstance(row.plain, Shape) else shared
         try:
             contender = contenders.build(name, work, environment, capture=not once)
             results[name] = {"error": _check(contender, work, replay=not once), "nodes": work.nodes}

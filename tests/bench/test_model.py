@@ -6,6 +6,8 @@ import pytest
 import ort_attention
 from models.decoder import DecoderConfig, build_decoder
 from ort_attention.files import save_model
+from tests.padding.encoder import Encoder
+from tests.product.samples import write_tokenizer
 
 QUICKLY = "--seconds", 0, "--threads", 1
 ENCODER = """
@@ -35,7 +37,7 @@ def decoder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr("ort_attention.bench.model._SPIN_DOWN_SECONDS", 0)
+    monkeypatch.setattr("ort_attention.bench.trials._SPIN_DOWN_SECONDS", 0)
 
 
 def test_a_decoder_is_timed_in_both_phases(command, decoder, tmp_path):
@@ -56,7 +58,7 @@ def test_any_other_model_is_timed_whole(command, tmp_path):
 
 
 def test_a_fused_model_that_differs_is_not_timed(command, decoder, monkeypatch):
-    def fuse_another(model):
+    def fuse_another(model, **_):
         other = ort_attention.fuse(build_decoder(DecoderConfig(layers=1, seed=1)), verify=False)
         return dataclasses.replace(ort_attention.fuse(model, verify=False), model=other.model)
 
@@ -78,3 +80,46 @@ def test_a_fused_model_is_refused(command, decoder, tmp_path):
     result = command("bench", tmp_path / "fused.onnx")
     assert result.status == 2
     assert "already fused; give the original" in result.err
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("encoder")
+    save_model(Encoder(layers=1).model(), folder / "model.onnx")
+    write_tokenizer(folder)
+    return folder
+
+
+def test_a_ragged_batch_is_timed_beside_the_optimised_file(command, encoder):
+    result = command("bench", encoder, "--batch", 3, "--lengths", "4-12", "--skip-padding", *QUICKLY, "--json")
+    assert result.status == 0, result.err
+    (entry,) = result.json["results"]
+    assert (entry["batch"], entry["tokens"], entry["real"]) == (3, 12, 2 / 3)
+    assert entry["optimised"]["runs"], result.err
+
+
+def test_texts_are_batched_and_cut_to_what_the_model_takes(command, encoder, tmp_path):
+    (tmp_path / "texts.txt").write_text("A" * 200 + "\r\n\r\n" + "B" * 16 + "\r\nCCCC")
+    result = command("bench", encoder, "--texts", tmp_path / "texts.txt", "--batch", 2, *QUICKLY)
+    assert ["run", "64", "1", "2", "64%"] in [line.split()[:5] for line in result.out.splitlines()]
+    assert "with --skip-padding" in result.out
+
+
+def test_default_lengths_keep_to_the_table_of_positions(command, encoder):
+    result = command("bench", encoder, *QUICKLY, "--json")
+    assert ([entry["tokens"] for entry in result.json["results"]], result.json["skipped"]) == ([64], {})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["--lengths", "4-"], "a range such as 8-256"),
+        (["--lengths", "0-4"], "must be from 1"),
+        (["--texts", "absent.txt"], "cannot be read"),
+        (["--lengths", "4-8"], "a [batch, tokens] mask"),
+    ],
+)
+def test_bad_batches(command, tmp_path, arguments, complaint):
+    onnx.save(onnx.parser.parse_model(ENCODER), tmp_path / "encoder.onnx")
+    result = command("bench", tmp_path / "encoder.onnx", *arguments, *QUICKLY)
+    assert (result.status, complaint in result.err) == (2, True), result.err

@@ -96,7 +96,7 @@ def test_embeddings_with_masked_mean_pooling(is_masked):
     feeds = {name: x.astype(np.int32) for name, x in feeds.items()}
     # Without a mask, the original adds -10,000 to every score, which rounds them.
     fused, _ = check_on(g.model(), [feeds], 2e-5 if is_masked else 2e-3)
-    assert not {"Attention", "EmbedLayerNormalization"} & set(operators(fused))
+    assert ("VarlenAttention" if is_masked else "GroupQueryAttention") in operators(fused)
 
 
 @pytest.mark.parametrize("form", ["projecting", "separate", "interleaved"])

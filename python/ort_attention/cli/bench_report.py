@@ -94,17 +94,26 @@ def operators_json(results: Sequence[Result]) -> list[dict[str, Any]]:
     ]
 
 
+def _model_cells(each: Comparison) -> dict[str, str]:
+    cells = {"phase": each.phase, "tokens": f"{each.tokens:,}", "threads": str(each.threads)}
+    cells |= {"batch": str(each.batch), "real": f"{each.real:.0%}", "original": _with_spread(each.original)}
+    cells |= {"optimised": _with_spread(each.optimised) if each.optimised else "-", "fused": _with_spread(each.fused)}
+    best = min(timing.milliseconds for timing in (each.original, each.optimised) if timing)
+    return cells | {"speed-up": f"{each.speedup:.2f}x", "over ORT's best": f"{best / each.fused.milliseconds:.2f}x"}
+
+
 def print_model(comparisons: Sequence[Comparison]) -> None:
+    rows = list(map(_model_cells, sorted(comparisons, key=lambda c: (c.threads, c.phase == "decode"))))
+    has_peer, is_padded = any(c.optimised for c in comparisons), any(c.real < 1 for c in comparisons)
+    shown = {"batch": any(c.batch > 1 for c in comparisons), "real": is_padded}
+    shown |= {"optimised": has_peer, "over ORT's best": has_peer}
+    columns = [name for name in rows[0] if shown.get(name, True)]
     terminal.say("")
-    terminal.print_table(
-        ["phase", "tokens", "threads", "original", "fused", "speed-up"],
-        (
-            [c.phase, f"{c.tokens:,}", c.threads, _with_spread(c.original), _with_spread(c.fused), f"{c.speedup:.2f}x"]
-            for c in sorted(comparisons, key=lambda c: (c.threads, c.phase == "decode"))
-        ),
-    )
+    terminal.print_table(columns, ([row[name] for name in columns] for row in rows))
     terminal.say("")
     terminal.say(_LEGEND + " Decode is one token." * any(c.phase == "decode" for c in comparisons), "dim")
+    if has_peer:
+        terminal.say("optimised: by onnxruntime.transformers.optimizer.", "dim")
 
 
 def model_json(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:

@@ -36,12 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
   ort-attention fuse smollm2 -o smollm2-int8 --kv-cache int8 --calibrate prompts.txt"""
     options.add_paths(parser)
     parser.add_argument("--strict", action="store_true", help="write nothing and exit 1 if any attention is left")
-    parser.add_argument("--attention-only", action="store_true", help="rewrite nothing but attention and rotary")
-    parser.add_argument(
-        "--skip-padding",
-        action=argparse.BooleanOptionalAction,
-        help="compute no padding, whose rows become zeros; by default only where no output can show that",
-    )
+    options.add_rewrites(parser)
     options.add_inputs(parser)
     checking = parser.add_mutually_exclusive_group()
     checking.add_argument("--no-verify", action="store_true", help="do not compare the result with the original")

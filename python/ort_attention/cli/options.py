@@ -31,6 +31,15 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
+def add_rewrites(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--attention-only", action="store_true", help="rewrite nothing but attention and rotary")
+    parser.add_argument(
+        "--skip-padding",
+        action=argparse.BooleanOptionalAction,
+        help="compute no padding, whose rows become zeros; by default only where no output can show that",
+    )
+
+
 def add_inputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--inputs", type=Path, metavar="FILE.npz", help="inputs to verify on, by name (numpy.savez)")
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ort_attention.cli import terminal
-from ort_attention.passes.report import Layer, Premise, Report
+from ort_attention.passes.report import Change, Layer, Premise, Report
 from ort_attention.verification import Verification
 
 _LAYER_FIELDS = ("name", "kind", "fused", "operator", "absorbed", "notes", "premises", "reason", "hint")
@@ -47,9 +47,7 @@ def print_report(report: Report) -> None:
     for premise in Premise:
         if indices := [index for index, layer in enumerate(report.layers) if premise in layer.premises]:
             terminal.say(f"Assumed in layers {_ranges(indices)}: {premise}.")
-    for change in report.changes:
-        text = "; ".join(filter(None, [change.summary, change.hint]))
-        terminal.say(f"{text[:1].upper()}{text[1:]}.")
+    print_changes(report.changes)
     if report.in_place:
         terminal.say("The cache may be bound in place.")
     elif report.in_place_reason and report.fused:
@@ -67,6 +65,12 @@ def _outcome(layer: Layer, alike: int | None = None) -> tuple[str, str]:
 def _without_names(texts: Sequence[str]) -> tuple[str, ...]:
     """Layers are alike if only the nodes and values that are quoted differ."""
     return tuple(re.sub(r"(?<!\w)'[^']*'", "''", text) for text in texts)
+
+
+def print_changes(changes: Sequence[Change]) -> None:
+    for change in changes:
+        text = "; ".join(filter(None, [change.summary, change.hint]))
+        terminal.say(f"{text[:1].upper()}{text[1:]}.")
 
 
 def _ranges(indices: Sequence[int]) -> str:

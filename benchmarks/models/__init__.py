@@ -1,0 +1,1 @@
+"""The rows of whole encoders, and their contenders."""

@@ -1,0 +1,119 @@
+"""Runs several forms of one model on the same batches: first to compare their answers, then in turns to time them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_attention.analysis.signature import Role, Signature
+from ort_attention.bench.batches import Batch
+from ort_attention.bench.timing import Timing, seconds_of, take_turns
+from ort_attention.errors import MismatchError, describe_error
+from ort_attention.generation import Generator
+from ort_attention.runtime import sessions
+from ort_attention.runtime.binding import bind
+from ort_attention.runtime.values import to_array, to_value
+from ort_attention.verification.compare import Arrays, largest_difference
+from ort_attention.verification.readers import table_rows
+
+DECODE_STEPS = 16
+_ROUNDS = 3
+_PATIENCE = 80  # a comparison that has taken this many times `seconds` gets no further round
+_SPIN_DOWN_SECONDS = 0.05  # the other session's threads keep spinning for a moment after its run
+
+Samples = dict[str, list[float]]  # seconds, by phase
+
+
+@dataclass(frozen=True)
+class Run:
+    """A model that has run once on some batches."""
+
+    answers: list[tuple[Arrays, list[np.ndarray]]]  # for each batch, the outputs and the masks of its real tokens
+    again: Callable[[], Samples]
+
+
+Trial = Callable[[Sequence[Batch]], Run]
+
+
+class OriginalFailed(Exception):
+    """The original does not take these batches, as when its table of positions is too short."""
+
+
+def whole_model(model: ir.Model, signature: Signature, device: str, threads: int) -> Trial:
+    """`signature` is the original's, so that all get the same inputs. No copy to or from the device is timed."""
+    session = sessions.create_session(model, sessions.quiet_options(threads), device)
+
+    def trial(batches: Sequence[Batch]) -> Run:
+        bindings, answers = [], []
+        for feeds in (batch.feeds(signature) for batch in batches):
+            inputs = {name: x if device == "cpu" else to_value(x, device) for name, x in feeds.arrays.items()}
+            bindings.append((bind(session, inputs, signature.outputs, device=device), inputs))
+            session.run_with_iobinding(bindings[-1][0])
+            outputs = zip(signature.outputs, bindings[-1][0].get_outputs(), strict=True)
+            answers.append(({name: to_array(x).copy() for name, x in outputs if x.is_tensor()}, feeds.real))
+
+        def again() -> Samples:
+            return {"run": [sum(seconds_of(partial(session.run_with_iobinding, each)) for each, _ in bindings)]}
+
+        return Run(answers, again)
+
+    return trial
+
+
+def decoder(model: ir.Model, device: str, threads: int, longest: int) -> Trial:
+    """One prompt and then some steps, as `generate` runs them."""
+    generator = Generator(model, capacity=longest + DECODE_STEPS, device=device, threads=threads)
+    ids = Signature(model).find(Role.TOKENS)
+    vocabulary = (ids and table_rows(ids.value)) or 2
+
+    def trial(batches: Sequence[Batch]) -> Run:
+        tokens = batches[0].width
+        text = np.random.default_rng(0).integers(vocabulary, size=tokens + DECODE_STEPS)
+        calls = [partial(generator.prefill, text[:tokens]), *(partial(generator.step, t) for t in text[tokens:])]
+
+        def again() -> Samples:
+            times = list(map(seconds_of, calls))
+            return {"prefill": times[:1], "decode": times[1:]}
+
+        return Run([({"logits": np.stack([call() for call in calls])}, [])], again)
+
+    return trial
+
+
+def _check(expected: Run, actual: Run, tolerance: float, who: str) -> None:
+    for (wanted, real), (given, _) in zip(expected.answers, actual.answers, strict=False):
+        difference = largest_difference(wanted, given, real)
+        if difference and not difference.error <= tolerance:
+            detail = difference.detail or f"'{difference.output}' is off by {difference.error:.2g} of its largest value"
+            raise MismatchError(f"{who}: {detail}")
+
+
+def compare(
+    trials: Mapping[str, Trial], batches: Sequence[Batch], tolerance: float, seconds: float
+) -> tuple[dict[str, dict[str, Timing]], dict[str, str]]:
+    """The timings of each phase of each trial, and why a peer has none. "original" and "fused" must be among them."""
+    try:
+        runs, absent = {"original": trials["original"](batches)}, {}
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        raise OriginalFailed(describe_error(error)) from error
+    for name in (name for name in trials if name != "original"):
+        try:
+            run = trials[name](batches)
+            who = f"the {name} model differs from the original at {max(batch.width for batch in batches)} tokens"
+            _check(runs["original"], run, tolerance, who)
+            runs[name] = run
+        except Exception as error:
+            if name == "fused":
+                raise
+            absent[name] = describe_error(error)
+    contenders = {name: run.again for name, run in runs.items()}
+    turns = take_turns(contenders, seconds, rounds=_ROUNDS, pause=_SPIN_DOWN_SECONDS, patience=_PATIENCE * seconds)
+    timings = {
+        name: {phase: Timing.of([x for each in samples for x in each[phase]]) for phase in samples[0]}
+        for name, samples in turns.items()
+    }
+    return timings, absent
