@@ -49,7 +49,7 @@ def test_fuse_verify_and_unfuse(command, exported, tmp_path):
     assert command("verify", exported, tmp_path / "fused", "--json").json["status"] == "equal"
 
     unfused = command("unfuse", tmp_path / "fused", "-o", tmp_path / "standard", "--json").json["models"][0]
-    assert (unfused["expanded"], unfused["verification"]["status"]) == (2, "equal")
+    assert (unfused["expanded"], unfused["verification"]["status"]) == (9, "equal")
     assert {node.domain for node in onnx.load(tmp_path / "standard" / "model.onnx").graph.node} == {""}
     assert command("verify", exported, tmp_path / "standard").status == 0
 

@@ -69,7 +69,7 @@ def test_output_over_the_input_and_then_again(command, tmp_path, write, expected
     assert command("fuse", path, "-o", path).status == 0
     assert_fused_and_equal(path, expected)
     once = snapshot(tmp_path)
-    assert set(once) == names
+    assert set(once) == names | ({"model.onnx.data"} if write is write_external else set())  # for the merged weights
     assert "Already fused" in command("fuse", path, "-o", path).out
     assert snapshot(tmp_path) == once
 

@@ -83,11 +83,14 @@ class Decoder(Graph):
         x = self.Gather(self.random.standard_normal((self.vocabulary, self.hidden)), self.ids)
         for layer in range(self.layers):
             self.layer = layer
-            mixed = self.attend(*self.project(x))
-            x = self.Add(x, self.MatMul(mixed, self.weight(self.heads * self.head_size, self.hidden)))
+            x = self.block(x)
         self.output(x, "logits", ["batch", "tokens", self.hidden])
         self.outputs.insert(0, self.outputs.pop())
         return super().model()
+
+    def block(self, x):
+        mixed = self.attend(*self.project(x))
+        return self.Add(x, self.MatMul(mixed, self.weight(self.heads * self.head_size, self.hidden)))
 
     def angles(self):
         frequencies = 100.0 ** -np.linspace(0, 1, self.head_size // 2)

@@ -43,6 +43,11 @@ class Fact(NamedTuple):
         """Whether the input sizes alone decide the value."""
         return not self.inputs and not self.opaque
 
+    @property
+    def is_activation(self) -> bool:
+        """Whether it depends on what the model is asked, and not only on weights that a caller may override."""
+        return self.opaque or any(value.const_value is None for value in self.inputs)
+
 
 # Per operator, each output's type, or the input that it takes its type from. The last entry repeats.
 _OUTPUT_TYPES: dict[str, tuple[ir.DataType | int, ...]] = {

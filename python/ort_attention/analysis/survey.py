@@ -12,7 +12,7 @@ from ort_attention.analysis.symbolic.elements import shape_slice
 from ort_attention.analysis.symbolic.expressions import divide
 from ort_attention.analysis.symbolic.geometry import volume
 from ort_attention.analysis.symbolic.interpreter import SMALL
-from ort_attention.graph.reading import op, operands
+from ort_attention.graph.reading import in_order, op, operands
 
 Dim = Integer
 
@@ -50,7 +50,8 @@ class Survey(Shapes):
     def key(self, value: ir.Value) -> int:
         """Equal for values that are computed alike, such as the copies of one mask that each layer makes."""
         if value not in self._keys:
-            self._keys[value] = self._meanings.setdefault(self._meaning(value), len(self._meanings))
+            for each in in_order(value, self._keys.__contains__):
+                self._keys[each] = self._meanings.setdefault(self._meaning(each), len(self._meanings))
         return self._keys[value]
 
     def _meaning(self, value: ir.Value) -> object:
@@ -60,7 +61,7 @@ class Survey(Shapes):
             return (tensor.dtype, tensor.shape.numpy(), tensor.tobytes()) if tensor.size <= SMALL else value
         if node is not None and op(node) == "Shape" and self.has_dims(source := operands(node)[0]):
             return shape_slice(node, self.dims(source))
-        if node is None or op(node) not in KERNELS:
+        if node is None or (op(node) not in KERNELS and op(node) not in ("DynamicQuantizeLinear", "MatMul")):
             return value
         attributes = [
             (name, each.value.tobytes() if each.type == ir.AttributeType.TENSOR else str(each.value))

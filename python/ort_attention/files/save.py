@@ -21,7 +21,9 @@ from ort_attention.files.load import load_model
 from ort_attention.files.tensors import (
     LARGE_BYTES,
     FileTensor,
+    JoinedTensor,
     all_tensors,
+    file_parts,
     identity_of,
     replace_tensors,
     weight_bytes,
@@ -66,11 +68,13 @@ def is_large(tensor: ir.TensorProtocol) -> bool:
 
 
 def _is_external(tensor: ir.TensorProtocol) -> bool:
+    if isinstance(tensor, JoinedTensor):
+        return any(map(_is_external, tensor.parts))
     return isinstance(tensor, ir.ExternalTensor) and not (isinstance(tensor, FileTensor) and tensor.inline)
 
 
 def data_files(model: ir.Model) -> set[Path]:
-    return {tensor.file for tensor in all_tensors(model) if isinstance(tensor, FileTensor) and not tensor.inline}
+    return {part.file for tensor in all_tensors(model) for part in file_parts(tensor) if not part.inline}
 
 
 def write_data(tensors: dict[int, ir.TensorProtocol], file: BinaryIO, path: Path) -> dict[int, FileTensor]:
@@ -117,7 +121,7 @@ class Transaction:
             raise InputError(f"cannot write '{path}': it holds the weights of the input")
         tensors = list(all_tensors(model))
         # What is about to be replaced may be the file that the model's weights are read from.
-        replaced = [tensor for tensor in tensors if isinstance(tensor, FileTensor) and tensor.file == path]
+        replaced = [tensor for tensor in tensors if any(part.file == path for part in file_parts(tensor))]
         # A link is replaced, not followed: the data of its target belongs to someone else.
         earlier = None if path.is_symlink() else _load_if_model(path)
         with self._replacement(path) as file:

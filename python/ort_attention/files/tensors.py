@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -54,6 +55,44 @@ class FileTensor(ir.ExternalTensor):
         return b"".join(_chunks(self))
 
 
+class JoinedTensor(ir.LazyTensor):
+    """Weights joined along `axis`, which are read only while it is written.
+
+    Each of `parts` holds as many columns as `widths` says. Of all those end to end, it has the ones in `order`.
+    """
+
+    def __init__(
+        self, parts: Sequence[ir.TensorProtocol], widths: Sequence[int], order: np.ndarray, axis: int, name: str
+    ) -> None:
+        dims, dtype = list(parts[0].shape.numpy()), parts[0].dtype
+        dims[axis] = dims[axis] // widths[0] * len(order)
+        super().__init__(self._read, dtype, ir.Shape(dims), name=name)
+        self.parts, self._widths, self._order, self._rows = parts, widths, order, math.prod(dims[:axis])
+
+    def _read(self) -> ir.Tensor:
+        data = np.frombuffer(b"".join(self.pieces()), self.dtype.numpy())
+        return ir.Tensor(data.reshape(self.shape.numpy()), self.dtype, name=self.name)
+
+    def pieces(self) -> Iterator[bytes | memoryview]:
+        is_in_order = np.array_equal(self._order, np.arange(sum(self._widths)))
+        if is_in_order and self._rows == 1:
+            yield from itertools.chain.from_iterable(map(_chunks, self.parts))
+            return
+        column = self.parts[0].nbytes // (self._rows * self._widths[0])  # its bytes in one row
+        rows = max(_CHUNK_BYTES // (column * sum(self._widths)), 1)
+        readers = [_chunks(part, rows * width * column) for part, width in zip(self.parts, self._widths, strict=True)]
+        for chunks in zip(*readers, strict=True):
+            pairs = zip(chunks, self._widths, strict=True)
+            joined = np.concatenate([np.frombuffer(c, np.uint8).reshape(-1, width, column) for c, width in pairs], 1)
+            yield (joined if is_in_order else joined[:, self._order]).tobytes()
+
+
+def file_parts(tensor: ir.TensorProtocol) -> list[FileTensor]:
+    """Where on disk its data lies."""
+    parts = tensor.parts if isinstance(tensor, JoinedTensor) else [tensor]
+    return [part for part in parts if isinstance(part, FileTensor)]
+
+
 def _chunks(tensor: ir.TensorProtocol, size: int = _CHUNK_BYTES) -> Iterator[bytes | memoryview]:
     if not isinstance(tensor, FileTensor):
         content = memoryview(tensor.tobytes())
@@ -70,7 +109,7 @@ def _chunks(tensor: ir.TensorProtocol, size: int = _CHUNK_BYTES) -> Iterator[byt
 
 
 def write_tensor(tensor: ir.TensorProtocol, target: BinaryIO) -> None:
-    target.writelines(_chunks(tensor))
+    target.writelines(tensor.pieces() if isinstance(tensor, JoinedTensor) else _chunks(tensor))
 
 
 def same_content(first: ir.TensorProtocol, second: ir.TensorProtocol, *, start_only: bool = False) -> bool:

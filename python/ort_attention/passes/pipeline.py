@@ -15,6 +15,7 @@ from ort_attention.graph.reading import inline_functions, tidy
 from ort_attention.passes import cleanup
 from ort_attention.passes.attention.contrib import move_contrib_nodes
 from ort_attention.passes.attention.fuser import fuse_graph
+from ort_attention.passes.block import fuse_blocks
 from ort_attention.passes.cache.in_place import judge_in_place
 from ort_attention.passes.cache.static import make_static
 from ort_attention.passes.optimised import respell_optimised
@@ -63,6 +64,7 @@ PASSES: tuple[Pass, ...] = (
     simplify,
     respell_optimised,
     fuse_attention,
+    fuse_blocks,
     skip_padding,
 )
 
@@ -70,7 +72,7 @@ PASSES: tuple[Pass, ...] = (
 def rewrite_model(model: ir.Model, *, after_attention: Callable[[], None] | None = None, **options: Any) -> Report:
     """Rewrites `model` in place, without reading its large weights. `options` are the fields of `Options`."""
     chosen = Options(**options)
-    report = Report(already_fused=len(our_nodes(model)))
+    report = Report(already_fused=sum(node.op_type not in ("AddNorm", "BiasActivation") for node in our_nodes(model)))
     for run in PASSES:
         _log.debug("running the pass %s", run.__name__)
         report.add(run(model, chosen))

@@ -50,7 +50,7 @@ class Change:
 class Report:
     layers: list[Layer] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
-    already_fused: int = 0  # nodes of our domain that the model came with
+    already_fused: int = 0  # our attention and rotary nodes that the model came with
     changed: bool = False
     in_place: bool = False  # whether each past and its present may be bound to one preallocated buffer
     in_place_reason: str | None = None  # if not, why; None also for a model without a cache

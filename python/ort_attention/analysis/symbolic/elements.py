@@ -182,6 +182,13 @@ def _cumulative_sum(reader: Reader, node: ir.Node, value: ir.Value, index: Index
     return next((each * count for each in (0, 1) if algebra.implies(1, algebra.equal(summand, each))), None)
 
 
+def _outer_product(reader: Reader, node: ir.Node, value: ir.Value, index: Index) -> Expr | None:
+    a, b = operands(node)
+    if min(len(reader.dims(a)), len(reader.dims(b))) < 2 or reader.dims(a)[-1] != 1:
+        return None
+    return _call(reader, "Mul", reader.facts[value].dtype, _broadcast(reader, a, index), _broadcast(reader, b, index))
+
+
 def _constant_of_shape(reader: Reader, node: ir.Node, value: ir.Value, index: Index) -> Expr:
     fill = attribute(node, "value")
     return from_number(reader.algebra, 0 if fill is None else fill.numpy().reshape(()), reader.facts[value].dtype)
@@ -231,6 +238,7 @@ RULES: dict[str, Rule] = {
     "CumSum": _cumulative_sum,
     "Expand": lambda reader, node, value, index: _broadcast(reader, operands(node)[0], index),
     "GatherND": _gather_nd,
+    "MatMul": _outer_product,
     "Pad": _pad,
     "Range": _range,
     "ScatterND": _scatter_nd,

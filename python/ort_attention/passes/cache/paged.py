@@ -30,7 +30,7 @@ def page_cache(fused: ir.Model) -> ir.Model:
     signature = Signature(model)
     owners = cache_owners(model, "a paged cache")
     check_decoder(signature)
-    if any(node.op_type != "RotaryEmbedding" and node not in owners for node in our_nodes(model)):
+    if any(node.op_type.endswith("Attention") and node not in owners for node in our_nodes(model)):
         raise InputError("a paged cache needs every attention layer to have a cache of its own")
     graph, build = model.graph, Builder.of(model)
     requests = {name: ir.val(name, ir.DataType.INT32, shape) for name, shape in REQUEST_INPUTS.items()}

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
+from ort_attention.analysis.symbolic import Unknown
+from ort_attention.analysis.symbolic.evaluation import evaluate
 from ort_attention.analysis.symbolic.expressions import (
     Atom,
     Choice,
@@ -20,6 +23,8 @@ from ort_attention.analysis.symbolic.expressions import (
     terms_of,
     variables,
 )
+from ort_attention.analysis.symbolic.interpreter import SMALL
+from ort_attention.graph.reading import ancestry
 from ort_attention.passes.attention.writing.lengths import Lengths
 
 INT64, BOOL = ir.DataType.INT64, ir.DataType.BOOL
@@ -57,6 +62,8 @@ class Formulas:
         build = self.build
         if isinstance(expr, int):
             return build.constant(expr, dtype)
+        if (data := self._as_constant(expr)) is not None:
+            return build.constant(data, dtype)
         if (atom := as_atom(expr)) is not None and atom.dtype == dtype:
             return self._atom(atom)
         if dtype != INT64 and dtype.is_integer():
@@ -65,6 +72,20 @@ class Formulas:
             return self._choice(expr, dtype)
         assert isinstance(expr, Poly)
         return self._polynomial(expr)
+
+    def _as_constant(self, expr: Expr) -> np.ndarray | None:
+        used = {atom: atom.args[1] for atom in _indices(expr)}
+        if not used or not all(isinstance(extent, int) for extent in used.values()) or math.prod(used.values()) > SMALL:
+            return None
+        grids = np.indices([used.get(axis, 1) if axis else 1 for axis in self.axes], sparse=True)
+        given = {axis: grid for axis, grid in zip(self.axes, grids, strict=True) if axis}
+        try:
+            return np.asarray(evaluate(expr, given, self._table))
+        except Unknown:
+            return None
+
+    def _table(self, value: ir.Value) -> np.ndarray | None:
+        return None if any(each.is_graph_input() for each in ancestry([value])) else self.survey.constant(value)
 
     def _choice(self, choice: Choice, dtype: ir.DataType) -> ir.Value:
         build, poly = self.build, choice.test.poly
@@ -141,7 +162,9 @@ class Formulas:
             return build("GatherND", value, build("Concat", *stacked, axis=-1))
         for axis in reversed(range(len(index))):
             at, atoms = index[axis], along[axis]
-            if not atoms:
+            if not atoms and dims[axis] == 1:
+                value = build.squeeze(value, axis)
+            elif not atoms:
                 value = build("Gather", value, build("Reshape", self(at, INT64), np.zeros(0, np.int64)), axis=axis)
             elif at != as_poly(atoms[0]) or atoms[0].args[1] != dims[axis]:
                 picks = Formulas(self.lengths, self.near, [as_poly(atoms[0])])(at, INT64)

@@ -8,9 +8,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_attention.analysis.survey import Dim
+from ort_attention.analysis.symbolic.expressions import Atom, Expr, as_atom, variables
 from ort_attention.analysis.views import Array
 from ort_attention.passes.attention.matching.block import Block, Term
 from ort_attention.passes.attention.matching.layout import Factor, Layout, Source
+from ort_attention.passes.attention.writing.formulas import Formulas
 from ort_attention.passes.attention.writing.lengths import Lengths
 
 _SCORE_AXES = ("batch", "head", "query", "key")
@@ -31,6 +33,12 @@ def _token_major_order(layout: Layout) -> list[int] | None:
 
 def _token_dims(layout: Layout, width: int) -> list[Dim]:
     return [layout.tokens.batch if "batch" in layout.factors else 1, layout.tokens.length, width]
+
+
+def _is_wave(expr: Expr) -> bool:
+    if not isinstance(expr, Atom) or expr.kind != "call":
+        return False
+    return expr.args[0].op_type in ("Cos", "Sin") or any(map(_is_wave, expr.args[1:]))
 
 
 class Tensors:
@@ -71,8 +79,25 @@ class Tensors:
         picked = self.build("Gather", reshape(value, dims, blocks), (features[::run] // run).tolist(), axis=2)
         return reshape(picked, [*_token_dims(layout, count // run), run], _token_dims(layout, count))
 
+    def _from_its_formula(self, layout: Layout, dtype: ir.DataType) -> ir.Value | None:
+        """Exports compute each angle twice, amid shape code. A cosine's formula has neither."""
+        algebra, tokens, features = self.survey.algebra, layout.tokens, layout.features.ravel()
+        if layout.is_folded or layout.factors[-1] != layout.width or (np.diff(features) != 1).any():
+            return None
+        entry = algebra.index("entry", tokens.batch) if "batch" in layout.factors else 0
+        token, column = algebra.index("token", tokens.length), algebra.index("column", len(features))
+        named: dict[Factor, Dim] = {"batch": entry, "token": token}
+        index = (*(named.get(factor, 0) for factor in layout.factors[:-1]), column + int(features[0]))
+        expr = self.survey.element(layout.value, index)
+        if not _is_wave(expr):
+            return None
+        formulas = Formulas(
+            self.lengths, layout.value, (entry if as_atom(entry) in variables(expr) else 0, token, column)
+        )
+        return self.cast(formulas.whole(expr, self.survey.dtype(layout.value)), self.survey.dtype(layout.value), dtype)
+
     def table(self, source: Source, dtype: ir.DataType) -> ir.Value:
-        value = self.read(source.layout, dtype, shared=True)
+        value = self._from_its_formula(source.layout, dtype) or self.read(source.layout, dtype, shared=True)
         return value if source.scale > 0 else self.build("Neg", value)
 
     def write(self, value: ir.Value, dtype: ir.DataType, layout: Layout) -> ir.Value:
