@@ -25,7 +25,7 @@ MODELS = {
     "BERT-base": ("google-bert/bert-base-uncased", "feature-extraction"),
     "MPNet": ("sentence-transformers/all-mpnet-base-v2", "feature-extraction"),
     "ViT-base": ("google/vit-base-patch16-224", "image-classification"),
-    "T5-encoder": ("google-t5/t5-small", "feature-extraction"),
+    "T5-encoder": ("google-t5/t5-small", "text2text-generation"),
     "ModernBERT": ("", "feature-extraction"),  # the base model's sizes, with random weights
 }
 _LARGE = 1 << 14  # elements

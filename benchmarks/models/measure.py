@@ -15,6 +15,8 @@ from unittest import mock
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnxruntime.transformers.convert_to_packing_mode import PackingMode
+from onnxruntime.transformers.onnx_model import OnnxModel
 
 import ort_attention
 from benchmarks.models import files
@@ -28,6 +30,7 @@ from ort_attention.bench.timing import seconds_of
 from ort_attention.errors import describe_error
 from ort_attention.verification.limits import Limit, default_tolerance, precisions
 
+_IMAGE_SIZE = 224
 _ORT_FORMS = ("original", "optimised", "packed")
 
 
@@ -39,8 +42,6 @@ class _Forms:
         self.get = functools.cache(self._make)
 
     def _converted(self, model: onnx.ModelProto) -> Any:
-        from onnxruntime.transformers.onnx_model import OnnxModel
-
         result = OnnxModel(copy.deepcopy(model))
         if self._device == "cuda":
             result.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=False)
@@ -49,7 +50,7 @@ class _Forms:
 
     @functools.cached_property
     def _optimised(self) -> Any:
-        return self._converted(optimise(ir.from_proto(self._source), self._device, self._kind).model)
+        return self._converted(ir.to_proto(optimise(ir.from_proto(self._source), self._device, self._kind)))
 
     def _make(self, form: str) -> ir.Model:
         if form == "original":
@@ -57,9 +58,9 @@ class _Forms:
         if form == "optimised":
             return ir.from_proto(self._optimised.model)
         if form == "packed":
-            from onnxruntime.transformers.convert_to_packing_mode import PackingMode
-
-            PackingMode(packed := copy.deepcopy(self._optimised)).convert(use_symbolic_shape_infer=False)
+            PackingMode(packed := OnnxModel(copy.deepcopy(self._optimised.model))).convert(
+                use_symbolic_shape_infer=False
+            )
             if not packed.get_nodes_by_op_type("RemovePadding"):
                 raise ValueError("it does not take this model")
             packed.topological_sort()
@@ -74,7 +75,7 @@ def _forms(path: Path, device: str) -> _Forms:
 
 def _batch(call: ModelCall) -> Batch:
     """Lengths that are evenly spread round their mean, as widely as they can be."""
-    tokens = call.tokens or 1
+    tokens = call.tokens or _IMAGE_SIZE
     mean = call.real * tokens
     longest = min(tokens, round(2 * mean) - 1) if call.real < 1 else tokens
     return Batch.spread(call.batch, round(2 * mean) - longest, longest, tokens, call.left)
@@ -102,9 +103,9 @@ def _openvino(model: ir.Model, threads: int) -> trials.Trial:
 
 
 def measure_row(row: Row, settings: Settings) -> Results:
-    if settings.device == "cuda":
-        importlib.import_module("torch")  # so that ONNX Runtime finds its CUDA libraries
     call, device = row.shape, settings.device
+    if device == "cuda":
+        importlib.import_module("torch")  # so that ONNX Runtime finds its CUDA libraries
     assert isinstance(call, ModelCall)
     forms, batch = _forms(settings.models / f"{call.model}.onnx", device), _batch(call)
     signature = Signature(forms.get("original"))

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
-
 from ort_attention.analysis.decoder import check_decoder
 from ort_attention.analysis.signature import Axis, Role, Signature
-from ort_attention.analysis.symbolic import Shapes
 from ort_attention.api import fuse
 from ort_attention.bench import trials
 from ort_attention.bench.batches import Batch, real_share
@@ -19,7 +17,11 @@ from ort_attention.bench.optimizer import optimise
 from ort_attention.bench.timing import Timing
 from ort_attention.errors import InputError, describe_error
 from ort_attention.files import as_model
+from ort_attention.verification.feeds import FeedMaker, Step
 from ort_attention.verification.limits import Limit, default_tolerance, precisions
+from ort_attention.verification.sizes import Relations
+
+_SIDE_STEP, _LONGEST_SIDE = 16, 1024
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class ModelBench:
     def __init__(self, path: Path, device: str = "cpu", **options: Any) -> None:
         """`options` are those of `fuse`."""
         self._original, self._device = as_model(path), device
-        self._signature = Signature(self._original)
+        self._signature, self._relations = Signature(self._original), Relations(self._original)
         fused = fuse(self._original, **options)
         if not fused.report.changed:
             reason = "is already fused; give the original" if fused.report.already_fused else "has nothing to fuse"
@@ -56,20 +58,24 @@ class ModelBench:
         """Not for a model with a cache: the optimizer's files for those are made from the PyTorch model."""
         if not self._signature.pasts:
             try:
-                self._models["optimised"] = ir.from_proto(optimise(self._original, self._device).model)
+                self._models["optimised"] = optimise(self._original, self._device)
             except Exception as error:  # it asserts what it expects of a graph
                 self.absent["optimised"] = describe_error(error)
 
     def fixed_size(self, axis: Axis) -> int | None:
         return self._signature.fixed_sizes().get(axis)
 
-    def most_tokens(self) -> int | None:
-        """The longest text that the graph is proved to take, as by its table of positions."""
-        if (tokens := self._signature.find(Role.TOKENS)) is None:
-            return None
-        shapes = Shapes(self._original.graph, self._original.opset_imports.get("", 0))
-        limit = shapes.upper_bound(shapes.dims(tokens.value)[-1]) if shapes.has_dims(tokens.value) else None
-        return min(filter(None, (limit, self.report.max_length)), default=None)
+    def accepted_length(self, length: int) -> int:
+        """The longest up to this one that the graph is not proved to refuse, as by its table of positions."""
+        maker = FeedMaker(self._signature.inputs, self._signature.fixed_sizes())
+        most = min(length, self.report.max_length or length)
+        if self._signature.find(Role.TOKENS) is not None:
+            sizes = range(1, most + 1)
+            refused = bisect.bisect(sizes, False, key=lambda n: not self._relations.accepts(maker.shapes(Step(n))))
+            return refused or most
+        # An image's side may have to be a multiple of something, or one size exactly.
+        sides = [most, *range(_SIDE_STEP, _LONGEST_SIDE + 1, _SIDE_STEP)]
+        return next((side for side in sides if self._relations.accepts(maker.shapes(Step(side)))), most)
 
     def generates(self, batches: Sequence[Batch]) -> bool:
         """Whether these are timed as a prompt and the steps after it."""

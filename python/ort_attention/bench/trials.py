@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -47,19 +48,18 @@ def whole_model(model: ir.Model, signature: Signature, device: str, threads: int
     """`signature` is the original's, so that all get the same inputs. No copy to or from the device is timed."""
     session = sessions.create_session(model, sessions.quiet_options(threads), device)
 
+    def run(inputs: Mapping[str, Any]) -> tuple[Any, float]:
+        binding = bind(session, inputs, signature.outputs, device=device)
+        return binding, seconds_of(partial(session.run_with_iobinding, binding))
+
     def trial(batches: Sequence[Batch]) -> Run:
-        bindings, answers = [], []
+        calls, answers = [], []
         for feeds in (batch.feeds(signature) for batch in batches):
-            inputs = {name: x if device == "cpu" else to_value(x, device) for name, x in feeds.arrays.items()}
-            bindings.append((bind(session, inputs, signature.outputs, device=device), inputs))
-            session.run_with_iobinding(bindings[-1][0])
-            outputs = zip(signature.outputs, bindings[-1][0].get_outputs(), strict=True)
+            calls.append({name: x if device == "cpu" else to_value(x, device) for name, x in feeds.arrays.items()})
+            binding, _ = run(calls[-1])
+            outputs = zip(signature.outputs, binding.get_outputs(), strict=True)
             answers.append(({name: to_array(x).copy() for name, x in outputs if x.is_tensor()}, feeds.real))
-
-        def again() -> Samples:
-            return {"run": [sum(seconds_of(partial(session.run_with_iobinding, each)) for each, _ in bindings)]}
-
-        return Run(answers, again)
+        return Run(answers, lambda: {"run": [sum(run(inputs)[1] for inputs in calls)]})
 
     return trial
 

@@ -116,18 +116,18 @@ def _read_texts(args: argparse.Namespace) -> list[list[int]]:
 
 def _loads(args: argparse.Namespace, bench: ModelBench, texts: list[list[int]]) -> list[list[Batch]]:
     """What to time, within the sizes that the model takes. Lengths that were asked for are tried as they are."""
-    width, fixed_batch, most = bench.fixed_size(Axis.NEW), bench.fixed_size(Axis.BATCH), bench.most_tokens()
+    width, fixed_batch = bench.fixed_size(Axis.NEW), bench.fixed_size(Axis.BATCH)
     if fixed_batch and args.batch not in (None, fixed_batch):
         raise InputError(f"--batch is {args.batch}, but this model takes only batches of {fixed_batch}")
     is_ragged = bool(texts) or any(shortest < longest for shortest, longest in args.lengths or ())
     size = fixed_batch or args.batch or (_RAGGED_BATCH if is_ragged else 1)
     if texts:
-        texts = [text[: width or most or _MOST_TOKENS] for text in texts]
+        most = width or bench.accepted_length(min(max(map(len, texts)), _MOST_TOKENS))
+        texts = [text[:most] for text in texts]
         texts += (texts * size)[: -len(texts) % size] if fixed_batch else []
         return [[Batch.of_texts(texts[start : start + size], width) for start in range(0, len(texts), size)]]
-    if most and bench.generates([Batch.spread(size, 1, 1)]):
-        most = max(most - DECODE_STEPS, 1)
-    spreads = args.lengths or [(min(length, most or length),) * 2 for length in _DEFAULT_LENGTHS]
+    steps = DECODE_STEPS * bench.generates([Batch.spread(size, 1, 1)])
+    spreads = args.lengths or [(max(bench.accepted_length(n + steps) - steps, 1),) * 2 for n in _DEFAULT_LENGTHS]
     if width:
         spreads = [(min(low, width), min(high, width)) if low < high else (width, width) for low, high in spreads]
     return [[Batch.spread(size, low, high, width)] for low, high in sorted(set(spreads), key=lambda ends: ends[::-1])]

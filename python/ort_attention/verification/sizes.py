@@ -35,6 +35,9 @@ class Relations:
         known = [value for value in self._graph.inputs if value.name in guess and shapes.has_dims(value)]
         return guess | {str(v.name): [shapes.evaluate(dim, sizes) for dim in shapes.dims(v)] for v in known}
 
+    def accepts(self, guess: InputShapes) -> bool:
+        return self._shapes.accepts(self._wanted(guess))
+
     def most_keys(self, guess: InputShapes) -> int | None:
         """The length of the longest softmax at those shapes, if it is known."""
         shapes, sizes = self._shapes, self._sizes(guess)
@@ -42,8 +45,11 @@ class Relations:
         return max((shapes.evaluate(dims[-1], sizes) for value in scores if (dims := shapes.dims(value))), default=None)
 
     def _sizes(self, guess: InputShapes) -> dict[Atom, int]:
+        return accepted_near(self._shapes, self._wanted(guess))
+
+    def _wanted(self, guess: InputShapes) -> dict[Atom, int]:
         def wanted(value: object, axis: object) -> int:
             shape = guess.get(value.name or "", []) if isinstance(value, ir.Value) else []
             return shape[axis] if isinstance(axis, int) and axis < len(shape) else _DATA_DEPENDENT_SIZE
 
-        return accepted_near(self._shapes, {size: wanted(*size.args[:2]) for size in self._shapes.free_sizes})
+        return {size: wanted(*size.args[:2]) for size in self._shapes.free_sizes}
