@@ -11,6 +11,7 @@ from ort_attention.runtime.library import get_library_path, register
 if TYPE_CHECKING:
     from ort_attention.api import Fused, fuse, verify
     from ort_attention.generation import Generator
+    from ort_attention.patching import disable, enable
     from ort_attention.session import InferenceSession
     from ort_attention.unfuse import unfuse_model
 
@@ -20,6 +21,8 @@ __all__ = [
     "InferenceSession",
     "InputError",
     "MismatchError",
+    "disable",
+    "enable",
     "fuse",
     "get_library_path",
     "register",
@@ -32,6 +35,8 @@ _LAZY = {
     "Fused": "api",
     "Generator": "generation",
     "InferenceSession": "session",
+    "disable": "patching",
+    "enable": "patching",
     "fuse": "api",
     "unfuse_model": "unfuse",
     "verify": "api",

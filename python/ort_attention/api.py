@@ -26,16 +26,18 @@ from ort_attention.generation.calibration import (
 )
 from ort_attention.generation.text import find_tokenizer
 from ort_attention.graph.operators import our_nodes
+from ort_attention.graph.reading import MICROSOFT, all_nodes, attribute
 from ort_attention.graph.stamp import is_safe_in_place, stamp
 from ort_attention.passes.cache.paged import page_cache
 from ort_attention.passes.cache.quantise import FORMATS, quantise_cache
 from ort_attention.passes.options import Options
 from ort_attention.passes.pipeline import Report, rewrite_model
-from ort_attention.runtime.installation import onnxruntime
+from ort_attention.runtime.installation import onnxruntime, version_of
 from ort_attention.verification import Progress, Verification, verify_models
 from ort_attention.verification.compare import Arrays
 from ort_attention.verification.paged import verify_paged
 
+_EXACT_WINDOWS_SINCE = (1, 24)
 _log = logging.getLogger(__name__)
 
 
@@ -45,6 +47,7 @@ class Fused:
     report: Report
     verification: Verification
     logit_change: LogitChange | None = None  # what an 8-bit cache does to the calibration prompts
+    has_contrib_window: bool = False  # whether the original has a com.microsoft node with a window
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the model atomically. `path` may be the file that it came from."""
@@ -62,6 +65,11 @@ class Fused:
         failure = self.verification.first_failure
         if failure.scope == "cache":
             return "calibrate on more text, or try the other 8-bit format; --no-verify accepts the loss"
+        if self.has_contrib_window and version_of(onnxruntime()) < _EXACT_WINDOWS_SINCE:
+            return (
+                "before 1.24, ONNX Runtime's own GroupQueryAttention sees one key more than its local_window_size; "
+                "fuse under a later release, and the result runs on this one too"
+            )
         if failure.layer is None and any(change.count for change in self.report.changes):
             return "try --attention-only --no-skip-padding, and please report this with the model"
         return "keep using the original, and please report this with the model"
@@ -173,7 +181,7 @@ def run_job(original: ir.Model, job: Job, progress: Progress = _log.debug) -> Fu
         fused.report.changed, fused.report.in_place = True, is_safe_in_place(fused.model)
         if job.verify:
             verify_paged(contiguous, fused.model, fused.verification, job.verify_seconds)
-    _log.info(
+    _log.debug(
         "fused %d layers and left %d; %s", len(fused.report.fused), len(fused.report.left), fused.verification.status
     )
     return fused
@@ -192,7 +200,8 @@ def _rewrite(original: ir.Model, job: Job, progress: Progress) -> Fused:
     else:
         model, report.in_place = original, report.in_place or is_safe_in_place(original)
     stage = stages[0] if stages and any(change.count for change in report.changes) else None
-    return Fused(model, report, verify_rewrite(original, model, job, progress, stage))
+    windowed = any(n.domain == MICROSOFT and attribute(n, "local_window_size", -1) > 0 for n in all_nodes(original))
+    return Fused(model, report, verify_rewrite(original, model, job, progress, stage), has_contrib_window=windowed)
 
 
 def _arrays(inputs: Mapping[str, np.ndarray] | None) -> Arrays | None:

@@ -16,7 +16,7 @@ from ort_attention.runtime.installation import CUDA_PROVIDER, onnxruntime
 from ort_attention.runtime.library import get_library_path, register_operators
 
 
-class InferenceSession(onnxruntime().InferenceSession):  # type: ignore[misc]
+class InferenceSession(sessions.session_class()):  # type: ignore[misc]
     """Registers the operators, fuses the model in memory unless it is fused already, and acts like ONNX Runtime's.
 
     `report` says what was fused, or is None if nothing had to be. If the CUDA provider is asked for and cannot run

@@ -15,7 +15,7 @@ from models.rotary import build_rotary
 from ort_attention.files import load_model, save_model
 from tests.product.samples import decoder
 
-COMMANDS = ["fuse", "verify", "generate", "bench", "unfuse", "info"]
+COMMANDS = ["fuse", "verify", "generate", "bench", "unfuse", "cache", "info"]
 
 
 @pytest.fixture

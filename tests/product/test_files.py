@@ -15,7 +15,7 @@ import onnx
 import pytest
 
 import ort_attention
-from ort_attention.files import load_model, save, save_model, wire
+from ort_attention.files import as_model, load_model, save, save_model, wire
 from tests.product.samples import decoder, logits_of, snapshot, write_external, write_wide
 
 
@@ -277,3 +277,59 @@ def test_a_kill_before_the_rename_leaves_the_earlier_output_whole(tmp_path):
     )
     assert subprocess.run([sys.executable, "-c", script, source, tmp_path / "f.onnx"]).returncode == -signal.SIGKILL
     assert before.items() <= snapshot(tmp_path).items()
+
+
+@pytest.mark.parametrize("renames", [0, 1])
+def test_the_next_run_removes_what_a_kill_left(tmp_path, renames):
+    source, out = write_external(tmp_path / "model.onnx"), tmp_path / "out"
+    script = (
+        "import os, pathlib, signal, sys; from ort_attention.files import load_model, save_model;"
+        f"steps = iter([os.replace] * {renames} + [lambda *_: os.kill(os.getpid(), signal.SIGKILL)]);"
+        "pathlib.Path.replace = lambda *paths: next(steps)(*paths);"
+        "save_model(load_model(sys.argv[1]), sys.argv[2])"
+    )
+    assert subprocess.run([sys.executable, "-c", script, source, out / "f.onnx"]).returncode == -signal.SIGKILL
+    assert len(snapshot(out)) == 2
+    save_model(load_model(source), out / "f.onnx")
+    assert set(snapshot(out)) == {"f.onnx", "f.onnx.data"}
+
+
+def test_two_writers_in_one_folder_leave_each_other_alone(tmp_path, expected):
+    model = load_model(write_external(tmp_path / "model.onnx"))
+    with save.Transaction() as slower:
+        slower.add_model(model, tmp_path / "f.onnx")
+        save_model(model, tmp_path / "f.onnx")
+    np.testing.assert_array_equal(logits_of(tmp_path / "f.onnx"), expected)
+
+
+@pytest.mark.parametrize("write", [write_wide, write_external])
+def test_weights_are_not_read_from_a_file_that_has_changed(tmp_path, write):
+    model = load_model(source := write(tmp_path / "model.onnx"))
+    for file in list(tmp_path.iterdir()):
+        Path(shutil.copy(file, tmp_path / "copy")).replace(file)
+    with pytest.raises(ort_attention.InputError, match="was changed or removed"):
+        save_model(model, source.with_name("f.onnx"))
+
+
+@pytest.mark.parametrize(
+    ("model_in", "data_in"), [("{repo}/blobs/ab", "{repo}/blobs/cd"), ("{repo}/blobs", "blobs/cd")]
+)
+def test_the_hubs_cache_with_shared_blobs(tmp_path, model_in, data_in):
+    path = write_external(tmp_path / "models--a--b" / "snapshots" / "0" / "onnx" / "model.onnx")
+    for file, store in ((path, model_in), (path.with_name("weights.bin"), data_in)):
+        (folder := tmp_path / store.format(repo="models--a--b")).mkdir(parents=True, exist_ok=True)
+        file.symlink_to(file.rename(folder / f"hash-{file.stem}"))
+    assert ort_attention.fuse(path).verification.status == "equal"
+
+
+@pytest.mark.parametrize("indices", [[1, 5], [[0, 1], [1, 2]], [1, 6]])
+def test_sparse_initializers(indices):
+    model = onnx.parser.parse_model('<ir_version: 9, opset_import: ["": 18]> g () => (float[2, 3] y) { y = Abs(s) }')
+    parts = onnx.numpy_helper.from_array(np.float32([7, 8]), "s"), onnx.numpy_helper.from_array(np.int64(indices))
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [2, 3]))
+    if indices == [1, 6]:
+        with pytest.raises(ort_attention.InputError, match="sparse initializer 's' of the model is damaged"):
+            as_model(model)
+    else:
+        assert as_model(model).graph.initializers["s"].const_value.numpy().tolist() == [[0, 7, 0], [0, 0, 8]]
+    assert len(model.graph.sparse_initializer) == 1

@@ -17,7 +17,7 @@ from ort_attention.generation.tables import tabulate_rotary
 from ort_attention.generation.text import Text
 from ort_attention.graph.builder import Builder
 from ort_attention.graph.reading import tidy
-from tests.product.samples import decoder, fused_decoder
+from tests.product.samples import decoder, fused_decoder, write_tokenizer
 
 TOKENS = np.random.default_rng(0).integers(96, size=40)
 
@@ -129,3 +129,13 @@ def test_a_character_of_several_tokens_is_streamed_whole(tmp_path):
     answer = "é日本語 🙂🙂 ok"
     pieces = list(Text(tmp_path).stream(list("語語".encode()), answer.encode()))
     assert list(filter(None, pieces)) == list(answer)
+
+
+def test_end_tokens_as_other_tools_write_them_and_a_template_that_tests_for_tools(tmp_path):
+    write_tokenizer(tmp_path)
+    (tmp_path / "config.json").write_text('{"eos_token_id": [7.0, "8", 9]}')
+    (tmp_path / "chat_template.jinja").write_text("{{ 'y' if tools is none and documents is none else 'nn' }}")
+    assert (Text(tmp_path).end_tokens(), len(Text(tmp_path).encode("hi", chat=True))) == ({7, 8, 9}, 1)
+    (tmp_path / "config.json").write_text('{"eos_token_id": 7.5}')
+    with pytest.raises(ort_attention.InputError, match=r"whole number, but is 7\.5"):
+        Text(tmp_path).end_tokens()

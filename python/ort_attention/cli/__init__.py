@@ -24,6 +24,7 @@ _COMMANDS = {
     "generate": "stream text from a decoder",
     "bench": "time a model before and after fusing, or the operators against ONNX Runtime's",
     "unfuse": "expand our operators into standard ONNX",
+    "cache": "list or clear the fused models that enable() keeps",
     "info": "show versions, instruction sets, GPUs and backends",
 }
 _EPILOG = """examples:

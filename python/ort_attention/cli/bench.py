@@ -69,6 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seconds", type=seconds, default=0.5, help="for each timing; default: %(default)s")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the result, as .png, .svg or .pdf")
     options.add_json(parser)
+    options.add_hub(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -82,6 +83,7 @@ def run(args: argparse.Namespace) -> int:
     if args.plot:
         charts.check_path(args.plot)
     threads = list(dict.fromkeys(args.threads or [machine.cores()]))
+    args.path = args.model and options.one_model(args.model, args)
     (_run_model if args.model else _run_operators)(args, threads, machine.describe())
     return 0
 
@@ -110,7 +112,7 @@ def _read_texts(args: argparse.Namespace) -> list[list[int]]:
     """Those of a long file are taken at even steps."""
     if not (lines := [line for line in read_text(args.texts).split("\n") if line.strip()]):
         raise InputError(f"'{args.texts}' has no text")
-    text, most = Text(args.tokenizer or find_tokenizer(args.model)), max(_MOST_TEXTS, args.batch or 0)
+    text, most = Text(args.tokenizer or find_tokenizer(args.path)), max(_MOST_TEXTS, args.batch or 0)
     return [text.encode(line) or [0] for line in lines[:: -(-len(lines) // most)]]
 
 
@@ -138,7 +140,7 @@ def _run_model(args: argparse.Namespace, thread_counts: list[int], host: dict[st
     texts, device = _read_texts(args) if args.texts else [], args.device or "cpu"
     with terminal.progress() as progress:
         progress("fusing and verifying")
-        bench = ModelBench(args.model, device, attention_only=args.attention_only, skip_padding=args.skip_padding)
+        bench = ModelBench(args.path, device, attention_only=args.attention_only, skip_padding=args.skip_padding)
         loads = _loads(args, bench, texts)
         progress("running ONNX Runtime's optimizer")
         bench.add_optimised()

@@ -12,7 +12,7 @@ from typing import Any
 from ort_attention.analysis.signature import Signature
 from ort_attention.api import Fused, Job, run_job, tokenizer_of
 from ort_attention.cli import options, reports, terminal
-from ort_attention.cli.writing import Rewritten, write_all
+from ort_attention.cli.writing import Rewritten, shared_weights, write_all
 from ort_attention.errors import InputError
 from ort_attention.files import load_model
 from ort_attention.files.folders import pair_models
@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = """examples:
   ort-attention fuse model.onnx -o fused.onnx
   ort-attention fuse smollm2 -o smollm2-fused --strict
+  ort-attention fuse Xenova/all-MiniLM-L6-v2 --file onnx/model_quantized.onnx -o minilm
   ort-attention fuse smollm2 -o smollm2-int8 --kv-cache int8 --calibrate prompts.txt"""
     options.add_paths(parser)
     parser.add_argument("--strict", action="store_true", help="write nothing and exit 1 if any attention is left")
@@ -43,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     checking.add_argument("--require-verified", action="store_true", help="write nothing and exit 1 if unverified")
     options.add_verify_seconds(parser)
     options.add_json(parser)
+    options.add_hub(parser)
     cache = parser.add_argument_group("other forms of the cache; these change the model's inputs")
     form = cache.add_mutually_exclusive_group()
     form.add_argument("--static-cache", action="store_true", help="take the length on the device, for CUDA graphs")
@@ -59,21 +61,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if bool(args.kv_cache) != bool(args.calibrate):
         raise InputError("--kv-cache and --calibrate PROMPTS.txt go together")
-    pairs = pair_models(args.input, args.output)
+    download, root = options.from_hub(args.input, args), args.input
+    if download:
+        is_one_file = len(download.models) == 1 and Path(args.output).suffix == ".onnx"
+        root = download.models[0] if is_one_file else download.folder
+    pairs = pair_models(root, args.output, download.models if download else None)
     with terminal.progress() as show, hosting():
         show("reading")
         originals = [load_model(source) for source, _ in pairs]
         given = options.inputs_for_each(args.inputs, originals)
         # A folder's other models keep their form. If none has a cache, the first is refused with the reason.
         cached = [model for model in originals if Signature(model).pasts] or originals
-        outcomes = []
-        for (source, target), original, inputs in zip(pairs, originals, given, strict=True):
+        shared, outcomes = shared_weights([source for source, _ in pairs], originals), []
+        for (source, target), original, inputs, kept in zip(pairs, originals, given, shared, strict=True):
             progress = functools.partial(lambda name, text: show(f"{name}: {text}"), source.name)
-            fused = run_job(original, _job(args, source, inputs, has_cache=original in cached), progress)
+            fused = run_job(original, _job(args, source, inputs, kept, has_cache=original in cached), progress)
             outcomes.append(_Outcome(Rewritten(source, target, original, fused.model), fused))
         if not (objection := _objection(outcomes, args)):
             show("writing")
-            write_all([outcome.files for outcome in outcomes], args.input, Path(args.output))
+            write_all(
+                [outcome.files for outcome in outcomes],
+                root,
+                Path(args.output),
+                download.companions if download else None,
+            )
 
     if args.json:
         models = [_as_json(outcome) for outcome in outcomes]
@@ -83,7 +94,7 @@ def run(args: argparse.Namespace) -> int:
         for outcome in outcomes:
             _print(outcome)
         if not objection:
-            _print_closing(outcomes, Path(args.output) if args.input.is_dir() else pairs[0][1], args)
+            _print_closing(outcomes, Path(args.output) if root.is_dir() else pairs[0][1], args)
     for outcome in outcomes if not objection and not args.no_verify else ():
         if outcome.fused.is_unverified:
             terminal.warn(f"{outcome.files.source}: {outcome.fused.advice()}")
@@ -92,11 +103,16 @@ def run(args: argparse.Namespace) -> int:
     return int(bool(objection))
 
 
-def _job(args: argparse.Namespace, source: Path, inputs: Arrays | None, *, has_cache: bool) -> Job:
+def _job(
+    args: argparse.Namespace, source: Path, inputs: Arrays | None, shared: frozenset[str], *, has_cache: bool
+) -> Job:
     kv_cache = args.kv_cache if has_cache else None
     return Job(
         options=Options(
-            attention_only=args.attention_only, skip_padding=args.skip_padding, static_cache=args.static_cache
+            attention_only=args.attention_only,
+            skip_padding=args.skip_padding,
+            static_cache=args.static_cache,
+            shared_weights=shared,
         ),
         paged=args.paged and has_cache,
         kv_cache=kv_cache,

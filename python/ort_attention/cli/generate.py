@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
   ort-attention generate smollm2-fused "Why is the sky blue?"
   ort-attention generate gpt2-fused "Once upon a time" --temperature 0.8 -n 200
   ort-attention generate smollm2-fused --device cuda < question.txt"""
-    parser.add_argument("model", type=Path, help="a decoder, fused or not: its folder or its .onnx file")
+    parser.add_argument("model", type=Path, help="a decoder, fused or not: its folder, .onnx file or name on the Hub")
     parser.add_argument("prompt", nargs="?", help="the text; read from standard input if left out")
     count, fraction = options.number(int, 1, _MOST_TOKENS), options.number(float, 0, 1)
     parser.add_argument("-n", "--max-new-tokens", type=count, default=256, metavar="N", help="default: %(default)s")
@@ -43,12 +43,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=options.number(int, 0, 1024), default=0, help="default: one a core")
     parser.add_argument("--tokenizer", type=Path, metavar="FOLDER", help="if tokenizer.json is not beside the model")
     options.add_json(parser)
+    options.add_hub(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     onnxruntime()
-    model = as_model(args.model)
-    text = Text(args.tokenizer or find_tokenizer(args.model))
+    model = as_model(path := options.one_model(args.model, args))
+    text = Text(args.tokenizer or find_tokenizer(path))
     check_gives_logits(model)
     message = _read_prompt() if args.prompt is None else args.prompt
     if not (prompt := text.encode(message, chat=not args.raw, system=args.system)):

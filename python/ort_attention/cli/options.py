@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from ort_attention.analysis.signature import Signature
 from ort_attention.errors import InputError
+from ort_attention.files import hub
 
 
 def number(kind: Callable[[str], float], least: float, most: float = math.inf) -> Callable[[str], float]:
@@ -47,6 +48,28 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
 def add_verify_seconds(parser: argparse.ArgumentParser) -> None:
     summary = "the most time that verifying a model may take (default: 40, and 30 more for each GiB of weights)"
     parser.add_argument("--verify-seconds", type=number(float, 0), metavar="N", help=summary)
+
+
+def add_hub(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("if the model is OWNER/NAME on the Hugging Face Hub")
+    summary = "a model in the repository, such as onnx/model_q4.onnx; default: model.onnx or onnx/model.onnx"
+    group.add_argument("--file", action="append", default=[], metavar="PATH", help=summary)
+    group.add_argument("--revision", help="a branch, tag or commit")
+
+
+def from_hub(path: Path, args: argparse.Namespace) -> hub.Download | None:
+    """None for a local path."""
+    if hub.is_hub_name(path):
+        return hub.download(path.as_posix(), args.file, args.revision)
+    if args.file or args.revision:
+        raise InputError(f"--file and --revision are for a model on the Hub, and '{path}' is a local path")
+    return None
+
+
+def one_model(path: Path, args: argparse.Namespace) -> Path:
+    if len(args.file) > 1:
+        raise InputError("this command takes one --file")
+    return download.models[0] if (download := from_hub(path, args)) else path
 
 
 def add_paths(parser: argparse.ArgumentParser) -> None:

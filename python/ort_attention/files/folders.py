@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from ort_attention.errors import InputError
 from ort_attention.files.load import find_files, find_models
 from ort_attention.files.save import Transaction
-from ort_attention.files.text import read_json
 
-GENAI_CONFIG = "genai_config.json"
 _OTHER_WEIGHTS = ("*.safetensors", "*.gguf", "*.h5", "*.msgpack", "*.pt", "*.pth", "*.ot", "pytorch_model*.bin")
 
 
@@ -34,7 +32,7 @@ def _check_writable(folder: Path, target: Path) -> None:
         raise InputError(f"cannot write '{target}': the folder '{nearest}' is read-only")
 
 
-def pair_models(source: Path, output: str) -> list[tuple[Path, Path]]:
+def pair_models(source: Path, output: str, chosen: Sequence[Path] | None = None) -> list[tuple[Path, Path]]:
     """Each model to read, and the path to write it to. `output` is a folder if it exists as one or ends in a slash."""
     if not output:
         raise InputError("the output path is empty")
@@ -46,38 +44,19 @@ def pair_models(source: Path, output: str) -> list[tuple[Path, Path]]:
     if target.is_file() or (target.suffix == ".onnx" and not target.is_dir()):
         raise InputError(f"'{source}' is a folder, so the output must be a folder too, not '{target}'")
     _check_writable(target, target)
-    models = [path for path in find_models(source) if not _is_in_output(path, source, target)]
+    models = [path for path in chosen or find_models(source) if not _is_in_output(path, source, target)]
     if not models:
         raise InputError(f"'{source}' holds no .onnx file outside the output folder")
     return [(path, target / path.relative_to(source)) for path in models]
 
 
-def add_companions(transaction: Transaction, source: Path, target: Path, handled: set[Path]) -> None:
+def add_companions(
+    transaction: Transaction, source: Path, target: Path, handled: set[Path], files: Sequence[Path] | None
+) -> None:
     """Copies all but the `handled` files and other frameworks' weights: configuration, tokenizer, licence."""
     if source.resolve() == target.resolve():
         return
-    for path in find_files(source):
+    for path in find_files(source) if files is None else files:
         skipped = not path.is_file() or path.resolve() in handled or any(map(path.match, _OTHER_WEIGHTS))
         if not skipped and not _is_in_output(path, source, target):
             transaction.add_copy(path, target / path.relative_to(source))
-
-
-def genai_config(path: Path, libraries: dict[str, str | None]) -> bytes:
-    """onnxruntime-genai's configuration, with each model file set to load its library, or with None no longer ours."""
-    config = read_json(path)
-    parts = config.get("model")
-    for part in parts.values() if isinstance(parts, dict) else ():
-        if not isinstance(part, dict) or str(part.get("filename")) not in libraries:
-            continue
-        library = libraries[part["filename"]]
-        options = part.setdefault("session_options", {})
-        if not isinstance(options, dict):
-            raise InputError(f"'{path}' has session_options that are no JSON object")
-        earlier = options.pop("custom_ops_library", None)
-        if earlier and "libort_attention" not in str(earlier):
-            if library:
-                raise InputError(f"'{path}' already names the custom_ops_library '{earlier}', and can hold only one")
-            options["custom_ops_library"] = earlier
-        elif library:
-            options["custom_ops_library"] = library
-    return json.dumps(config, indent=4, ensure_ascii=False).encode() + b"\n"

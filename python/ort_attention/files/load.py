@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 from collections.abc import Iterator
@@ -13,7 +14,8 @@ from google.protobuf.message import DecodeError
 
 from ort_attention.errors import InputError, first_cause
 from ort_attention.files import wire
-from ort_attention.files.tensors import FileTensor, identity_of, replace_tensors
+from ort_attention.files.sparse import densify, has_sparse
+from ort_attention.files.tensors import FileTensor, all_tensors, identity_of, replace_tensors
 from ort_attention.graph.reading import all_nodes
 from ort_attention.graph.stamp import check_opset
 
@@ -32,7 +34,7 @@ def as_model(source: ModelSource) -> ir.Model:
         except DecodeError as error:
             raise InputError("the bytes are cut off or are not an ONNX model") from error
     if isinstance(source, onnx.ModelProto):
-        source = _deserialize(source, "the model")
+        source = _deserialize(copy.deepcopy(source) if has_sparse(source.graph) else source, "the model")
     if not isinstance(source, ir.Model):
         raise TypeError(f"expected a path, bytes, an onnx.ModelProto or an onnx_ir.Model, not {type(source).__name__}")
     model = source.clone()
@@ -94,10 +96,21 @@ def load_model(path: str | os.PathLike[str]) -> ir.Model:
     return model
 
 
+def data_locations(path: Path) -> set[str]:
+    """The external data files that a model names, whether they exist or not."""
+    try:
+        with path.open("rb") as file:
+            model = _deserialize(wire.read_without_weights(file)[0], f"'{path}'")
+    except DecodeError as error:
+        raise InputError(f"'{path}' is cut off or is not an ONNX model") from error
+    return {os.fspath(tensor.location) for tensor in all_tensors(model) if isinstance(tensor, ir.ExternalTensor)}
+
+
 def _deserialize(proto: onnx.ModelProto, subject: str) -> ir.Model:
     # The opset follows the graph in the file, so a cut between the two still parses.
     if not proto.graph.output or not proto.opset_import:
         raise InputError(f"{subject} is cut off or is not an ONNX model: it lacks a graph or an opset")
+    densify(proto.graph, subject)
     try:
         model = ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
@@ -165,14 +178,27 @@ def _find_data_file(model_path: Path, location: str) -> Path:
     if "\0" in location:
         raise InputError(f"{subject} is not a file name")
     file = Path(os.path.realpath(model_path.parent / location))
-    # In Hugging Face's cache the model and its data are both links into one other folder.
-    folders = (model_path.parent.resolve(), model_path.resolve().parent)
+    folders = [model_path.parent.resolve(), model_path.resolve().parent]
+    if ".." not in Path(location).parts:
+        folders += _hub_stores(model_path)
     if Path(location).is_absolute() or not any(file.is_relative_to(folder) for folder in folders):
         raise InputError(f"{subject} lies outside the model's folder")
     if not file.exists():
         raise InputError(f"{subject} is missing; it must be copied along with the model")
     _check_file(file, subject)
     return file
+
+
+def _hub_stores(model_path: Path) -> list[Path]:
+    """A snapshot in Hugging Face's cache is made of links into its repository's blobs, or into those that all share."""
+    repositories = [folder.parent for folder in model_path.parent.resolve().parents if folder.name == "snapshots"]
+    stores = [
+        (root / "blobs").resolve()
+        for each in repositories
+        if each.name.startswith("models--")
+        for root in (each, each.parent)
+    ]
+    return stores + [folder for folder in model_path.resolve().parents[:2] if folder.name == "blobs"]
 
 
 def _check_length(model_path: Path, tensor: ir.TensorProtocol, length: int) -> None:

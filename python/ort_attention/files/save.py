@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import os
 import re
-import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,6 +17,7 @@ import onnx_ir as ir
 from ort_attention.errors import InputError, first_cause
 from ort_attention.files import wire
 from ort_attention.files.load import load_model
+from ort_attention.files.partials import Partials
 from ort_attention.files.tensors import (
     LARGE_BYTES,
     FileTensor,
@@ -91,8 +91,9 @@ class Transaction:
     """Writes each file under a fresh name, and renames them all when the `with` block ends without an error."""
 
     def __init__(self) -> None:
-        self._created: list[Path] = []
+        self._partials = Partials()
         self._renames: list[tuple[Path, Path]] = []
+        self._copies: dict[tuple[Path, int | None, int], FileTensor] = {}  # where external data was written to
         self._moved: list[tuple[ir.Model, dict[int, FileTensor]]] = []
         self._obsolete: set[Path] = set()
 
@@ -104,7 +105,7 @@ class Transaction:
             if error is None:
                 self._commit()
         finally:
-            self._discard(0 if error else self._first_unrenamed())
+            self._partials.close()
 
     def add_bytes(self, content: bytes, path: Path) -> None:
         with self._replacement(path) as file:
@@ -114,8 +115,11 @@ class Transaction:
         with self._replacement(path) as file, source.open("rb") as reader:
             shutil.copyfileobj(reader, file)
 
-    def add_model(self, model: ir.Model, path: Path) -> None:
-        """The weights go in a second file if they came from one, or if they do not fit the first."""
+    def add_model(self, model: ir.Model, path: Path) -> dict[str, FileTensor]:
+        """The weights go in a second file if they came from one, or if they do not fit the first.
+
+        Returns where the large initializers will lie.
+        """
         path = Path(os.path.realpath(path.parent), path.name)
         if path in data_files(model):
             raise InputError(f"cannot write '{path}': it holds the weights of the input")
@@ -124,57 +128,61 @@ class Transaction:
         replaced = [tensor for tensor in tensors if any(part.file == path for part in file_parts(tensor))]
         # A link is replaced, not followed: the data of its target belongs to someone else.
         earlier = None if path.is_symlink() else _load_if_model(path)
-        with self._replacement(path) as file:
-            if any(map(_is_external, tensors)) or weight_bytes(model) > ONE_FILE_BYTES:
-                written = self._write_with_data(model, file, path, data_files(earlier) if earlier else set())
-            else:
+        if any(map(_is_external, tensors)) or weight_bytes(model) > ONE_FILE_BYTES:
+            with _writing(path):
+                written, data = self._write_data(model, path, data_files(earlier) if earlier else set())
+
+            def place(tensor: ir.TensorProtocol) -> tuple[Path, int] | None:
+                new = written.get(id(tensor))
+                return None if new is None else (new.file.relative_to(path.parent), new.offset or 0)
+
+            with self._replacement(path, data) as file:
+                file.write(serialize(model, place).SerializeToString())
+        else:
+            with self._replacement(path) as file:
                 written = _write_whole(model, file, path)
         self._moved.append((model, {id(tensor): written[id(tensor)] for tensor in replaced if id(tensor) in written}))
         if earlier:
             self._obsolete |= _written_for(earlier, path) - data_files(model)
+        values = model.graph.initializers.items()
+        return {name: written[id(value.const_value)] for name, value in values if id(value.const_value) in written}
 
-    def _write_with_data(self, model: ir.Model, file: BinaryIO, path: Path, own: set[Path]) -> dict[int, FileTensor]:
-        """Weights in the `own` data files of the model that is being replaced stay where they are."""
+    def _write_data(self, model: ir.Model, path: Path, own: set[Path]) -> tuple[dict[int, FileTensor], Path | None]:
+        """Also returns the new partial file, if one was needed.
+
+        Weights in the `own` data files of the model that is being replaced stay where they are, and weights that
+        several models share are written once.
+        """
         written: dict[int, FileTensor] = {}
         pending: dict[int, ir.TensorProtocol] = {}
         for tensor in filter(is_large, all_tensors(model)):
-            if isinstance(tensor, FileTensor) and tensor.file in own and tensor.file.is_relative_to(path.parent):
+            known = None
+            if isinstance(tensor, FileTensor):
                 tensor.check_unchanged()
-                written[id(tensor)] = tensor
+                known = tensor if tensor.file in own else self._copies.get(tensor.extent)
+            if known is not None and known.file.is_relative_to(path.parent):
+                written[id(tensor)] = known
             else:
                 pending[id(tensor)] = tensor
-        if pending:
-            names = (f"{_stem(path)}{f'.{number}' if number else ''}.data" for number in itertools.count())
-            data_path = next(path.parent / name for name in names if not os.path.lexists(path.parent / name))
-            with self._create(data_path) as data:
-                written |= write_data(pending, data, data_path)
-
-        def place(tensor: ir.TensorProtocol) -> tuple[Path, int] | None:
-            new = written.get(id(tensor))
-            return None if new is None else (new.file.relative_to(path.parent), new.offset or 0)
-
-        file.write(serialize(model, place).SerializeToString())
-        return written
-
-    @contextlib.contextmanager
-    def _create(self, path: Path) -> Iterator[BinaryIO]:
-        for folder in reversed(path.parents):
-            if not folder.exists():
-                folder.mkdir()
-                self._created.append(folder)
-        with path.open("xb") as file:
-            self._created.append(path)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
+        if not pending:
+            return written, None
+        names = (path.with_name(f"{_stem(path)}{f'.{number}' if number else ''}.data") for number in itertools.count())
+        taken = {target.parent.resolve() / target.name for _, target in self._renames}
+        data_path, partial = next(
+            (name, found) for name in names if name not in taken and (found := self._partials.reserve(name))
+        )
+        with _synced(partial) as file:
+            written |= write_data(pending, file, data_path)
+        self._copies |= {old.extent: written[key] for key, old in pending.items() if isinstance(old, FileTensor)}
+        self._renames.append((partial, data_path))
+        return written, partial
 
     @contextlib.contextmanager
-    def _replacement(self, path: Path) -> Iterator[BinaryIO]:
+    def _replacement(self, path: Path, data: Path | None = None) -> Iterator[BinaryIO]:
         if path.exists() and not path.is_file():
             raise InputError(f"cannot write '{path}': it exists and is not a file")
-        partial = path.parent / f".{secrets.token_hex(6)}.partial"
         with _writing(path):
-            with self._create(partial) as file:
+            with _synced(partial := self._partials.create(path.parent, data)) as file:
                 yield file
             if path.exists():
                 shutil.copymode(path, partial)
@@ -183,7 +191,7 @@ class Transaction:
     def _commit(self) -> None:
         for partial, path in self._renames:
             with _writing(path):
-                partial.replace(path)
+                self._partials.rename(partial, path)
         for model, moved in self._moved:
             for tensor in moved.values():
                 tensor.identity = identity_of(tensor.file)
@@ -194,15 +202,13 @@ class Transaction:
         for file in self._obsolete:
             file.unlink(missing_ok=True)
 
-    def _first_unrenamed(self) -> int:
-        """Where in `_created` the files begin that no renamed model refers to."""
-        left = (self._created.index(partial) for partial, _ in self._renames if partial.exists())
-        return next(left, len(self._created))
 
-    def _discard(self, start: int) -> None:
-        for path in reversed(self._created[start:]):
-            with contextlib.suppress(OSError):
-                path.rmdir() if path.is_dir() else path.unlink()
+@contextlib.contextmanager
+def _synced(path: Path) -> Iterator[BinaryIO]:
+    with path.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 @contextlib.contextmanager

@@ -43,6 +43,11 @@ class FileTensor(ir.ExternalTensor):
         self.inline = inline
         self.identity = identity  # of the file when it was loaded
 
+    @property
+    def extent(self) -> tuple[Path, int | None, int]:
+        """The same for tensors of several models that share their bytes."""
+        return self.file, self.offset, self.nbytes
+
     def check_unchanged(self) -> None:
         if self.identity is not None and not (self.file.exists() and identity_of(self.file) == self.identity):
             raise InputError(f"'{self.file}' was changed or removed after the model was read from it; read it again")

@@ -76,7 +76,13 @@ class Text:
         for config in (*configs, self._optional("genai_config.json").get("model")):
             value = config.get("eos_token_id") if isinstance(config, dict) else None
             found += value if isinstance(value, list) else [value]
-        return {token for token in found if isinstance(token, int)}
+        return {self._token_id(token) for token in found if token is not None}
+
+    def _token_id(self, value: object) -> int:
+        """Tools that rewrite JSON turn 7 into 7.0 or "7"."""
+        if not re.fullmatch(r"-?[0-9]{1,12}(\.0*)?", text := str(value).strip()):
+            raise InputError(f"an eos_token_id in '{self._folder}' must be a whole number, but is {value!r}")
+        return int(float(text))
 
     def _special_tokens(self) -> dict[str, str]:
         entries = {name: value for name, value in self._config.items() if name.endswith("_token")}
@@ -102,7 +108,9 @@ class Text:
         template = re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", template)
         try:
             compiled = environment.from_string(template)
-            return compiled.render(messages=messages, add_generation_prompt=True, **self._special_tokens())
+            return compiled.render(
+                messages=messages, tools=None, documents=None, add_generation_prompt=True, **self._special_tokens()
+            )
         except Exception as error:
             raise InputError(f"the chat template in '{self._folder}' fails ({error}); --raw goes without it") from error
 

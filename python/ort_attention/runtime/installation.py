@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import importlib
-import importlib.metadata
 import re
+import sys
 import warnings
+from pathlib import Path
 from types import ModuleType
 
 from ort_attention.errors import InputError
@@ -48,10 +49,11 @@ def import_problem(error: Exception) -> str:
 def runtime_distributions() -> list[str]:
     """The distributions that claim the `onnxruntime` module, in the first folder on the path that has any."""
     folders: dict[str, set[str]] = {}
-    for distribution in importlib.metadata.distributions():
-        name = distribution.name or ""
-        if name.startswith("onnxruntime") and "onnxruntime/__init__.py," in (distribution.read_text("RECORD") or ""):
-            folders.setdefault(str(distribution.locate_file("")), set()).add(name)
+    # Reading the metadata of every distribution would cost each start a tenth of a second.
+    for record in (each for folder in sys.path for each in Path(folder).glob("onnxruntime*.dist-info/RECORD")):
+        if b"onnxruntime/__init__.py," in record.read_bytes():
+            name = record.parent.name.partition("-")[0].replace("_", "-")
+            folders.setdefault(str(record.parents[1]), set()).add(name)
     return sorted(next(iter(folders.values()), ()))
 
 

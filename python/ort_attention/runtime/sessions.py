@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import tempfile
 from collections.abc import Mapping
@@ -94,6 +95,25 @@ def quiet_options(threads: int = 0) -> Any:
     return options
 
 
+@functools.cache
+def session_class() -> Any:
+    """The base of the sessions that we make."""
+
+    class Session(onnxruntime().InferenceSession):  # type: ignore[misc, name-defined]
+        ort_attention_as_given = True  # `enable` leaves it alone
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            self._never_falls_back = not kwargs.get("enable_fallback", True)
+            super().__init__(*args, **kwargs)
+
+        def _create_inference_session(self, *args: Any, **kwargs: Any) -> None:
+            if self._never_falls_back:
+                self.disable_fallback()  # older releases ignore the argument
+            super()._create_inference_session(*args, **kwargs)
+
+    return Session
+
+
 def create_session(model: ir.Model, options: Any, device: str = "cpu", *, cuda_graph: bool = False) -> Any:
     providers: list[Any] = ["CPUExecutionProvider"]
     if device == "cuda":
@@ -101,7 +121,7 @@ def create_session(model: ir.Model, options: Any, device: str = "cpu", *, cuda_g
         providers.insert(0, (CUDA_PROVIDER, {"enable_cuda_graph": str(int(cuda_graph))}))
     source, config, keep = loadable(model)
     configure(register_operators(options), config)
-    session = onnxruntime().InferenceSession(source, options, providers=providers, enable_fallback=False)
+    session = session_class()(source, options, providers=providers, enable_fallback=False)
     session.files = keep
     if device == "cuda":
         check_started_on_cuda(session)
