@@ -11,6 +11,7 @@ from ort_attention.graph.reading import attribute, leaves_graph, op, readers
 # The inputs of attention nodes that are caches.
 _PAST_INPUTS = {"Attention": (4, 5), "MultiHeadAttention": (6, 7), "GroupQueryAttention": (3, 4)}
 _PAST_INPUTS["SparseAttention"] = _PAST_INPUTS["GroupQueryAttention"]
+_NO_CACHE_TYPES = (ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64)
 
 
 def is_mask(value: ir.Value) -> bool:
@@ -42,7 +43,7 @@ def _past_axis(value: ir.Value, used: set[ir.Node], rank: int) -> int | None:
 
 def find_pasts(inputs: Iterable[ir.Value], used: set[ir.Node]) -> dict[ir.Value, int]:
     """The inputs that the `used` nodes treat as caches, each with the axis of its tokens."""
-    ranks = {value: len(value.shape or ()) for value in inputs}
+    ranks = {value: len(value.shape or ()) for value in inputs if value.dtype not in _NO_CACHE_TYPES}
     return {value: axis for value, rank in ranks.items() if rank >= 3 and (axis := _past_axis(value, used, rank))}
 
 

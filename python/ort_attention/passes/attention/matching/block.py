@@ -40,6 +40,7 @@ class Block:
     terms: list[Term] = field(default_factory=list)  # added to the scores
     zeroed: list[Term] = field(default_factory=list)  # conditions under which scores or weights are set to zero
     guards: list[Term] = field(default_factory=list)  # those of them that apply to the weights
+    factors: list[Term] = field(default_factory=list)  # of the products; each varies by query or by key, not both
     sinks: Array | None = None
     types: set[ir.DataType] = field(default_factory=set)  # that the scores and weights pass through
     scores_output: tuple[ir.Value, int] | None = None  # a value that needs them, and the `qk_output` that gives it

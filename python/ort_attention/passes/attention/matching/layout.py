@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -72,13 +73,19 @@ class Layout:
     """A value whose axes are the batch, the tokens and some fixed ones, from which `features` picks."""
 
     value: ir.Value
-    axes: tuple[tuple[Factor, ...], ...]  # an axis with two factors has both folded into it
+    axes: tuple[tuple[Factor, ...], ...]  # an axis with two factors has both folded into it; a factor may span axes
     features: Array  # [head, channel]: an index into the fixed axes, flattened
     tokens: Tokens = field(repr=False)
 
     @property
     def factors(self) -> list[Factor]:
         return [factor for axis in self.axes for factor in axis]
+
+    @property
+    def dims(self) -> list[Dim]:
+        """One for each factor."""
+        named: dict[Factor, Dim] = {"batch": self.tokens.batch, "token": self.tokens.length}
+        return [factor if isinstance(factor, int) else named[factor] for factor in self.factors]
 
     @property
     def width(self) -> int:
@@ -99,12 +106,12 @@ class Layout:
         return self.has_features_last and not self.is_folded
 
     def view(self, tokens: Tokens) -> View:
-        """The elements at other samples. Not for a folded layout."""
+        """The elements at other samples."""
         sizes = [factor for factor in self.factors if isinstance(factor, int)]
         features = iter(tokens.frame.unravel(self.features[None], sizes))
         named = {"batch": tokens.entry, "token": tokens.position}
         at = (next(features) if isinstance(factor, int) else named[factor] for factor in self.factors)
-        return View(tokens.frame, self.value, tuple(at))
+        return View(tokens.frame, self.value, tokens.frame.reshape(tuple(at), self.dims, tokens.frame.dims(self.value)))
 
 
 def _explain_axis(coordinate: Array, dim: Dim, tokens: Tokens) -> tuple[tuple[Factor, ...], Array | None] | None:
@@ -131,10 +138,23 @@ def _explain_axis(coordinate: Array, dim: Dim, tokens: Tokens) -> tuple[tuple[Fa
     return None
 
 
+def _joined_axes(view: View, tokens: Tokens) -> list[tuple[Array, Dim]]:
+    """The batch may span adjacent axes, as with windows, and so may the tokens, as in an image."""
+    axes = list(zip(view.at, view.dims, strict=True))
+    for extent, index in ((tokens.batch, tokens.entry), (tokens.length, tokens.position)):
+        for start, end in itertools.combinations(range(len(axes) + 1), 2):
+            at, dims = zip(*axes[start:end], strict=True)
+            is_span = len(dims) > 1 and 1 not in (dims[0], dims[-1]) and product(*dims) == extent
+            if is_span and same(view.frame.ravel(at, dims), index):
+                axes[start:end] = [(index, extent)]
+                break
+    return axes
+
+
 def fit(view: View, tokens: Tokens, shape: tuple[int, int], *, shared: bool = False) -> Layout | None:
     """Describe a view of `shape` (heads, channels). If `shared`, one copy may serve the whole batch."""
     axes, features = [], view.frame.zero
-    for coordinate, dim in zip(view.at, view.dims, strict=True):
+    for coordinate, dim in _joined_axes(view, tokens):
         if (explained := _explain_axis(coordinate, dim, tokens)) is None:
             return None
         factors, feature = explained

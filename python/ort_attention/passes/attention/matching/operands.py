@@ -197,8 +197,9 @@ class _Finder:
 
     def find(self, with_norms: bool) -> Operands:
         block = self.block
-        past, present = self._take_cache()
-        stored = [] if present else [self._whole(0), self._whole(1)]
+        scales_keys = any("key" in term.axes for term in block.factors)  # so they cannot be stored as they are read
+        past, present = (None, None) if scales_keys else self._take_cache()
+        stored = [] if present or scales_keys else [self._whole(0), self._whole(1)]
         if stored and all(stored) and not self._are_projected():
             query = self._sources(self.query, block.queries, block.heads, block.head_size)[0]
             key, value = stored[0][-1], stored[1][-1]
@@ -206,7 +207,7 @@ class _Finder:
             return Operands(self.dtype, self.kv_heads, scale, query.layout, None, (key.view.value, value.view.value))
 
         rotations = self._take_rotations()
-        norms = self._take_norms() if with_norms else None
+        norms = self._take_norms() if with_norms and not block.factors else None
         choices = [
             self._sources(self.query, block.queries, block.heads, block.head_size),
             *(self._sources(self.chains[i], self.tokens, self.kv_heads, self.sizes[i]) for i in (0, 1)),

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ort_attention.analysis.symbolic.expressions import (
+    Atom,
     Choice,
     Expr,
     Integer,
@@ -22,7 +24,9 @@ from ort_attention.analysis.symbolic.expressions import (
     polynomial,
     terms_of,
     tests,
+    variables,
 )
+from ort_attention.graph.reading import attribute, made_by, operands
 from ort_attention.passes.attention.matching.readings import Reading
 
 
@@ -185,6 +189,38 @@ def _with_segments(reading: Reading, visible: Expr, found: Pattern) -> Iterator[
         yield outside, pattern
 
 
+def _within_runs(reading: Reading, visible: Expr) -> Expr:
+    """Packed documents are numbered by counting where positions do not go up by one.
+
+    So two tokens of one document are as far apart as their positions, and comparing those is comparing indices.
+    """
+    algebra, shapes = reading.algebra, reading.shapes
+    atoms = sorted((atom for atom in variables(visible) if atom.kind == "element"), key=lambda atom: atom.serial)
+    by_key = [atom for atom in atoms if atom.args[-1] == reading.key]
+    for count, place in itertools.permutations(by_key, 2):
+        node = made_by(count.args[0], "CumSum")
+        if node is None or attribute(node, "reverse") or attribute(node, "exclusive"):
+            continue
+        source, axis = operands(node)
+        if not all(atom.dtype.is_integer() for atom in (count, place)):
+            continue
+        if shapes.vector(axis)[0] not in (-1, len(count.args) - 2) or not algebra.proves(reading.position):
+            continue
+        summand, step = shapes.element(source, count.args[1:]), as_poly(place) - _at(reading, place, reading.key - 1)
+        counts_resets = algebra.any(algebra.at_least(summand, 1), algebra.equal(step, 1), algebra.equal(reading.key, 0))
+        same = algebra.equal(as_poly(count), _at(reading, count, reading.position))
+        if algebra.implies(1, algebra.all(algebra.at_least(summand, 0), counts_resets)) and algebra.implies(
+            visible, same
+        ):
+            moved = _at(reading, place, reading.position) + reading.key - reading.position
+            visible = algebra.all(same, algebra.substitute(visible, {place: moved}))
+    return visible
+
+
+def _at(reading: Reading, atom: Atom, key: Integer) -> Integer:
+    return reading.algebra.integer(reading.at(as_poly(atom), reading.key, key))
+
+
 def key_masks(reading: Reading, visible: Expr) -> Iterator[Expr]:
     """What the key alone may decide: first only by its data, for a bound is cheaper than a mask."""
 
@@ -199,7 +235,7 @@ def key_masks(reading: Reading, visible: Expr) -> Iterator[Expr]:
 def find_pattern(reading: Reading, visible: Expr) -> Pattern | None:
     if reading.mentions(visible, reading.head):
         return None
-    visible = rebuilt(reading, visible, lambda test: _without_rounding(reading, test))
+    visible = rebuilt(reading, _within_runs(reading, visible), lambda test: _without_rounding(reading, test))
     for key_mask in key_masks(reading, visible):
         masked = set(tests(key_mask))
         for within, found in _with_segments(reading, visible, Pattern(key_mask)):

@@ -10,11 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_attention.analysis.facts import Facts
-from ort_attention.analysis.kernels import axes_of
 from ort_attention.analysis.survey import Dim, product, quotient, static
 from ort_attention.analysis.symbolic.expressions import terms_of
+from ort_attention.analysis.symbolic.geometry import reduced_axes
 from ort_attention.analysis.views import RESHAPES, Array, View, compact, pull, pull_one, push, same
-from ort_attention.graph.reading import ancestry, attribute, made_by, op, operands, optional_input, readers
+from ort_attention.graph.reading import ancestry, attribute, made_by, op, operands, readers
 from ort_attention.passes.attention.matching.block import HIDDEN, Block, Term, find_term
 from ort_attention.passes.attention.matching.context import Context
 from ort_attention.passes.attention.matching.guards import empty_row_test
@@ -64,6 +64,8 @@ class _Scores:
     softcap: float = 0.0
     terms: tuple[Term, ...] = ()
     zeroed: tuple[Term, ...] = ()
+    factors: tuple[Term, ...] = ()  # they move onto Q or K, and onto the terms that come before them
+    scaled: tuple[tuple[ir.Value, View], ...] = ()  # each factor as the graph has it, and what it is broadcast over
     nodes: tuple[ir.Node, ...] = ()
 
 
@@ -93,19 +95,24 @@ class _Reader:
         while node := made_by(value, "Sub", "Cast", "Identity"):
             source = operands(node)[0]
             if op(node) == "Sub":
-                maximum = made_by(node.inputs[1], "ReduceMax")
-                if maximum is None or maximum.inputs[0] is not source or not self._reduces_keys(maximum):
+                if not (maximum := self._row_maximum(node)):
                     break
-                self.inner.append(maximum)
+                self.inner += maximum
             self.inner.append(node)
             self.carriers.append(node)
             value = source
         return value
 
-    def _reduces_keys(self, node: ir.Node) -> bool:
-        given, rank = optional_input(node, 1), len(self.survey.dims(operands(node)[0]))
-        axes = axes_of(node, None if given is None else self.survey.constant(given)) or ()
-        return [axis % rank for axis in axes] == [self.key_axis] and bool(attribute(node, "keepdims", 1))
+    def _row_maximum(self, shift: ir.Node) -> list[ir.Node]:
+        """The nodes that give what a Sub takes off, if that is the largest score of each row."""
+        source, amount = operands(shift)
+        restored = made_by(amount, "Unsqueeze")
+        maximum = made_by(restored.inputs[0] if restored else amount, "ReduceMax")
+        if maximum is None or maximum.inputs[0] is not source or reduced_axes(self.survey, maximum) != [self.key_axis]:
+            return []
+        dims = self.survey.dims(source)
+        is_in_place = self.survey.dims(amount) == (*dims[: self.key_axis], 1, *dims[self.key_axis + 1 :])
+        return [maximum, *filter(None, [restored])] if is_in_place else []
 
     def _split_off_sink(self, value: ir.Value) -> tuple[ir.Value, ir.Value | None, int]:
         node = made_by(value, "Concat")
@@ -130,15 +137,15 @@ class _Reader:
         raise Refusal("the extra score column is not one constant for each head", _STANDARD_ATTENTION)
 
     def _term(self, view: View, node: ir.Node, whole: View) -> Term:
-        """`view` is broadcast over `whole`. If that splits the batch, as shifted windows do, it is done in full."""
+        """`view` is broadcast over `whole`. If that splits the batch or the keys, it is done in full."""
         term = find_term(view, self.queries, self.keys, self.heads)
         if term is None and len(whole.at) > 2:
             build = self.context.build
             spread = build("Expand", view.value, build("Shape", whole.value))
-            shape = build.vector([-1, self.heads, *(build.dimension(whole.value, axis) for axis in (-2, -1))])
-            if self.survey.dims(spread) == whole.dims and whole.dims[-2:] == (self.queries.length, self.keys.length):
-                merged = replace(whole, value=spread).reshaped(build("Reshape", spread, shape))
-                term = find_term(merged, self.queries, self.keys, self.heads)
+            lengths = (build.dimension(self.scores, axis) for axis in (self.query_axis, self.key_axis))
+            merged = build("Reshape", spread, build.vector([-1, self.heads, *lengths]))
+            if self.survey.dims(spread) == whole.dims:
+                term = find_term(replace(whole, value=spread).reshaped(merged), self.queries, self.keys, self.heads)
         if term is None:
             raise _unsupported(node, "the scores")
         return term
@@ -146,7 +153,12 @@ class _Reader:
     def _with_term(self, state: _Scores, view: View, sign: float, node: ir.Node) -> _Scores:
         if state.softcap:
             raise Refusal("a mask or bias is applied before the softcap", "apply it after the softcap")
-        term, build = self._term(view, node, replace(state.view, value=node.outputs[0])), self.context.build
+        build, whole = self.context.build, replace(state.view, value=node.outputs[0])
+        for value, later in state.scaled:
+            if not _are_aligned(whole, later) or self.survey.dtype(value) != self.survey.dtype(view.value):
+                raise _unsupported(node, "the scores")
+            view = whole.operand(build("Mul", view.value, value))
+        term = self._term(view, node, whole)
         if (factor := sign * state.factor) != 1:
             scaled = build("Mul", term.value, build.constant(factor, self.survey.dtype(term.value)))
             term = Term(scaled, term.axes)
@@ -169,37 +181,63 @@ class _Reader:
             yield onto(inputs[0])
         elif step := scaling(survey, node):
             yield onto(*step)
-        elif op(node) == "Tanh" and not state.softcap and state.factor > 0:
+        elif op(node) == "Tanh" and not (state.softcap or state.factors) and state.factor > 0:
             yield replace(onto(inputs[0]), softcap=state.factor)
+        elif op(node) == "Sub" and self._is_idle_shift(state, node):
+            yield replace(onto(inputs[0]), nodes=(*state.nodes, *self._row_maximum(node)))
         elif op(node) in ("Add", "Sub"):
             signs = (1, 1 if op(node) == "Add" else -1)
             for side in (0, 1):
                 if is_whole(inputs[side]):
                     other = view.operand(inputs[1 - side])
                     yield self._with_term(onto(inputs[side], signs[side]), other, signs[1 - side] * signs[side], node)
-        elif op(node) == "Mul" and state.terms:  # as in scores * mask - 1e4 * (1 - mask)
-            for scores, factor in (inputs, inputs[::-1]):
-                if is_whole(scores) and not survey.facts[factor].opaque:
-                    changed = self._term(view.operand(self._is_not_one(factor)), node, view)
-                    if "key" in changed.axes:
-                        yield replace(onto(scores), zeroed=(*state.zeroed, changed))
+        elif op(node) in ("Mul", "Div"):
+            for scores, factor in (inputs, inputs[::-1])[: 2 if op(node) == "Mul" else 1]:
+                if is_whole(scores) and not is_whole(factor):
+                    factor = factor if op(node) == "Mul" else self.context.build("Reciprocal", factor)
+                    yield from self._with_factor(onto(scores), view.operand(factor), node, view)
         elif op(node) == "Where":
             for side in (1, 2):
-                fill = survey.scalar(inputs[3 - side])
-                if is_whole(inputs[side]) and fill is not None and fill * state.factor <= HIDDEN:
-                    mask = self._as_offset(inputs[0], side == 1, fill * state.factor, survey.dtype(view.value))
-                    yield self._with_term(onto(inputs[side]), view.operand(mask), 1 / state.factor, node)
+                if is_whole(inputs[side]) and (fill := survey.scalar(inputs[3 - side])) is not None:
+                    yield self._with_fill(onto(inputs[side]), node, side == 1, fill, view)
         elif op(node) in ("Max", "Clip") and len(inputs) == 2 and node.inputs[1] is inputs[1]:
             floor = survey.scalar(inputs[1])  # keeps a sum of masks finite
             if floor is not None and floor <= -65504 and state.factor == 1 and not state.terms:
                 yield onto(inputs[0])
 
-    def _as_offset(self, condition: ir.Value, keeps: bool, fill: float, dtype: ir.DataType) -> ir.Value:
-        """Adding the lowest number swallows a score just as replacing it does, even in a row with no other."""
-        build = self.context.build
-        lowest = fill if math.isinf(fill) else float(dtype.min)
-        choices = [build.constant(0, dtype), build.constant(lowest, dtype)]
-        return build("Where", condition, *(choices if keeps else choices[::-1]))
+    def _is_idle_shift(self, state: _Scores, node: ir.Node) -> bool:
+        is_plain = not (state.softcap or state.terms or state.factors) and self.sink_column is None
+        return is_plain and _are_aligned(state.view, self.view) and bool(self._row_maximum(node))
+
+    def _with_factor(self, state: _Scores, factor: View, node: ir.Node, whole: View) -> Iterator[_Scores]:
+        term = self._term(factor, node, whole)
+        if "key" in term.axes and state.terms and not state.factors:  # as in scores * mask - 1e4 * (1 - mask)
+            changed = replace(term, value=self._is_not_one(term.value))
+            yield replace(state, zeroed=(*state.zeroed, changed))
+        elif "key" not in term.axes or _is_by_key(term):
+            yield replace(state, factors=(*state.factors, term), scaled=(*state.scaled, (factor.value, whole)))
+
+    def _with_fill(self, state: _Scores, node: ir.Node, keeps: bool, fill: float, whole: View) -> _Scores:
+        """Adding the lowest number swallows a score just as replacing it does, even in a row with no other.
+
+        A higher fill hides nothing for certain. It is exact to add it to the score of a key that is set to zero.
+        """
+        build, dtype, condition = self.context.build, self.survey.dtype(whole.value), operands(node)[0]
+
+        def choice(kept: float, filled: float) -> View:
+            choices = [build.constant(kept, dtype), build.constant(filled, dtype)]
+            return whole.operand(build("Where", condition, *(choices if keeps else choices[::-1])))
+
+        if fill * state.factor <= HIDDEN:
+            lowest = -math.inf if math.isinf(fill) else float(dtype.min)
+            return self._with_term(state, choice(0, lowest), 1 / state.factor, node)
+        if not _is_by_key(blank := self._term(choice(1, 0), node, whole)):
+            raise Refusal(
+                f"{node.op_type} node '{node.name}' fills scores with {fill:g}, which is not low enough to hide a key",
+                "fill them with -10000 or less",
+            )
+        state = self._with_term(state, choice(0, fill), 1, node)
+        return replace(state, factors=(*state.factors, blank), scaled=(*state.scaled, (choice(1, 0).value, whole)))
 
     def _back_to_product(self, state: _Scores) -> tuple[_Scores, Product]:
         node = state.view.value.producer()
@@ -287,7 +325,7 @@ class _Reader:
                 reader = "a model output" if value.is_graph_output() else f"also read by node '{others[0].name}'"
                 raise Refusal(
                     f"'{value.name}' is {reader}, and the operator never stores scores or weights",
-                    "export the model without its attention weights",
+                    "export the model without its attention weights" if _reaches_output(value) else _STANDARD_ATTENTION,
                 )
 
     def read(self) -> Block:
@@ -329,12 +367,27 @@ class _Reader:
             terms=list(scores.terms),
             zeroed=[*scores.zeroed, *self.zeroed],
             guards=self.zeroed,
+            factors=list(scores.factors),
             sinks=None if self.sink_column is None else self._read_sinks(self.sink_column),
             types={self.survey.dtype(node.outputs[0]) for node in (*scores.nodes, *self.carriers)},
         )
 
     def _runs_over_keys(self, view: View) -> bool:
         return self.keys.length != 1 and any(same(each, self.keys.position) for each in view.at)
+
+
+def _reaches_output(value: ir.Value, steps: int = 4) -> bool:
+    """Soon, as attention weights that are given out do."""
+    after = (output for node in readers(value) if op(node) not in PRODUCTS for output in node.outputs)
+    return value.is_graph_output() or (steps > 0 and any(_reaches_output(each, steps - 1) for each in after))
+
+
+def _are_aligned(a: View, b: View) -> bool:
+    return a.dims == b.dims and all(map(same, a.at, b.at))
+
+
+def _is_by_key(term: Term) -> bool:
+    return set(term.axes) <= {"batch", "key", "one"}
 
 
 def _is_cast(node: ir.Node, view: View) -> bool:

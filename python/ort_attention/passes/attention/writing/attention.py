@@ -55,7 +55,9 @@ class _Writer:
             self.absorbed.append("stored keys")
             return
         layouts = (found.query, *found.new)
-        is_packed = all((each.value, each.axes) == (found.query.value, found.query.axes) for each in layouts)
+        is_packed = not block.factors and all(
+            (each.value, each.axes) == (found.query.value, found.query.axes) for each in layouts
+        )
         features = np.concatenate([each.features.ravel() for each in layouts])
         if is_packed and block.head_size == block.value_size and len(features) <= found.query.width:
             self.inputs["query"] = read(found.query, self.dtype, features)
@@ -63,6 +65,19 @@ class _Writer:
         else:
             for name, layout in zip(("query", "key", "value"), layouts, strict=True):
                 self.inputs[name] = read(layout, self.dtype)
+
+    def add_factors(self) -> None:
+        """What varies by head, by query or by key alone moves from the scores onto Q or K."""
+        build, block = self.build, self.block
+        for term in block.factors:
+            factor = self.tensors.cast(self.tensors.as_scores(term, block), self.survey.dtype(term.value), self.dtype)
+            if "key" in term.axes:
+                self.inputs["key"] = build("Mul", self.inputs["key"], build("Reshape", factor, [0, -1, 1]))
+                continue
+            heads = build("Reshape", self.inputs["query"], [0, 0, block.heads, block.head_size])
+            scaled = build("Mul", heads, build.transpose(factor, (0, 2, 1, 3)))
+            self.inputs["query"] = build("Reshape", scaled, [0, 0, block.heads * block.head_size])
+        self.absorbed += ["varying scale"] * bool(block.factors)
 
     def add_norms_and_rotary(self) -> None:
         if self.found.norms:
@@ -117,6 +132,7 @@ class _Writer:
         block, found = self.block, self.found
         batch, total = self.lengths.size(block.queries.batch, found.query.value), self._total()
         self.add_operands(batch)
+        self.add_factors()
         self.add_norms_and_rotary()
         self.add_scoring()
         self.add_lengths(batch, total)

@@ -18,11 +18,6 @@ from ort_attention.passes.attention.writing.lengths import Lengths
 _SCORE_AXES = ("batch", "head", "query", "key")
 
 
-def _factor_dims(layout: Layout) -> list[Dim]:
-    named: dict[Factor, Dim] = {"batch": layout.tokens.batch, "token": layout.tokens.length}
-    return [factor if isinstance(factor, int) else named[factor] for factor in layout.factors]
-
-
 def _token_major_order(layout: Layout) -> list[int] | None:
     """The permutation that puts batch and tokens first, or None if a Reshape does that too."""
     rank: dict[Factor, int] = {"batch": 0, "token": 1}
@@ -58,8 +53,8 @@ class Tensors:
         source = self.shared(layout.value) if shared else layout.value
         value, dims = source, list(self.survey.dims(source))
         if (order := _token_major_order(layout)) is not None:
-            value = self.build.transpose(self.lengths.reshape(value, dims, _factor_dims(layout), source), order)
-            dims = [_factor_dims(layout)[axis] for axis in order]
+            value = self.build.transpose(self.lengths.reshape(value, dims, layout.dims, source), order)
+            dims = [layout.dims[axis] for axis in order]
         features = (layout.features if features is None else features).ravel()
         value = self._select(value, dims, layout, features)
         return self.cast(value, self.survey.dtype(source), dtype)
@@ -82,7 +77,8 @@ class Tensors:
     def _from_its_formula(self, layout: Layout, dtype: ir.DataType) -> ir.Value | None:
         """Exports compute each angle twice, amid shape code. A cosine's formula has neither."""
         algebra, tokens, features = self.survey.algebra, layout.tokens, layout.features.ravel()
-        if layout.is_folded or layout.factors[-1] != layout.width or (np.diff(features) != 1).any():
+        is_plain = tuple(layout.dims) == self.survey.dims(layout.value) and layout.factors[-1] == layout.width
+        if not is_plain or (np.diff(features) != 1).any():
             return None
         entry = algebra.index("entry", tokens.batch) if "batch" in layout.factors else 0
         token, column = algebra.index("token", tokens.length), algebra.index("column", len(features))
@@ -107,7 +103,7 @@ class Tensors:
         near = value.producer().inputs[0]  # type: ignore[union-attr]
         assert near is not None
         if (order := _token_major_order(layout)) is not None:
-            factors = _factor_dims(layout)
+            factors = layout.dims
             value = self.lengths.reshape(value, dims, [factors[axis] for axis in order], near)
             value, dims = self.build.transpose(value, np.argsort(order).tolist()), factors
         value = self.lengths.reshape(value, dims, self.survey.dims(layout.value), near)
