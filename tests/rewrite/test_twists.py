@@ -149,13 +149,38 @@ TWISTS = {
     "relu_on_scores": ({"scale": lambda g, s: g.Relu(s)}, None),
     "scores_clipped": ({"scale": lambda g, s: g.Clip(s, -1.0, 1.0)}, None),
     "scores_rounded": ({"scale": lambda g, s: g.Cast(g.Cast(s, to=FLOAT16), to=FLOAT)}, None),
-    "scale_by_head": ({"scale": lambda g, s: g.Mul(s, np.arange(1.0, 5).reshape(4, 1, 1))}, None),
-    "scale_by_length": ({"scale": lambda g, s: g.Div(s, g.Cast(g.total, to=FLOAT))}, None),
-    "scale_changes_late": ({"scale": lambda g, s: g.Mul(s, g.Where(g.Greater(g.total, 400), 0.1, 0.3))}, None),
+    "scale_by_head": ({"scale": lambda g, s: g.Mul(s, np.arange(1.0, 5).reshape(4, 1, 1))}, ""),
+    "scale_by_length": ({"scale": lambda g, s: g.Div(s, g.Cast(g.total, to=FLOAT))}, ""),
+    "scale_changes_late": ({"scale": lambda g, s: g.Mul(s, g.Where(g.Greater(g.total, 400), 0.1, 0.3))}, ""),
     "scale_changes_in_decode": (
         {"scale": lambda g, s: g.Mul(s, g.Where(g.Equal(g.size(g.ids, 1), 1), 0.1, 0.3))},
-        None,
+        "",
     ),
+    "scale_by_head_after_a_bias_and_a_norm": (
+        {
+            "norm": Decoder.rms,
+            "scale": lambda g, s: g.Mul(
+                g.Add(s, g.Cast(g.lag(), to=FLOAT)), np.linspace(-0.1, 0.2, 4).reshape(4, 1, 1)
+            ),
+        },
+        "Q/K norm",
+    ),
+    "scale_by_head_after_softcap": ({"scale": lambda g, s: g.Mul(g.cap(s), np.arange(4.0).reshape(4, 1, 1))}, None),
+    "scale_by_key": ({"scale": lambda g, s: g.Div(s, g.Cast(g.Add(g.columns, 2), to=FLOAT))}, "cache"),
+    "padding_filled_with_minus_two": (
+        {
+            "scale": lambda g, s: g.Where(g.padding(), g.Add(s, g.Cast(g.lag(), to=FLOAT)), -2.0),
+            "visible": Decoder.causal,
+        },
+        "padding",
+    ),
+    "later_keys_filled_with_minus_two": ({"masked": lambda g, s: g.Where(g.visible(), s, -2.0)}, None),
+    "maximum_taken_off_before_a_scale": (
+        {"softmax": lambda g, s: g.Softmax(g.Mul(g.Sub(s, g.Unsqueeze(g.ReduceMax(s, [3], keepdims=0), [3])), 2.0))},
+        "",
+    ),
+    "maximum_over_queries_taken_off": ({"scale": lambda g, s: g.Sub(s, g.ReduceMax(s, [2]))}, None),
+    "maximum_taken_off_before_softcap": ({"scale": lambda g, s: g.cap(g.Sub(s, g.ReduceMax(s, [3])))}, None),
     "weights_squared": ({"softmax": lambda g, s: g.Pow(g.Softmax(s), 2.0)}, None),
     "weights_halved": ({"softmax": lambda g, s: g.Mul(g.Softmax(s), 0.5)}, None),
     "weights_reversed": ({"softmax": lambda g, s: g.Slice(g.Softmax(s), [-1], [-(2**62)], [3], [-1])}, None),

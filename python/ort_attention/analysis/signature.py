@@ -173,6 +173,12 @@ def _share_axes(inputs: list[Input]) -> list[Input]:
         if (len(entry.dims) > 2 or entry.role == Role.LENGTHS) and isinstance(dim := entry.dims[0], str):
             known.setdefault(dim, entry.axes[0] or Axis.BATCH)
 
+    # A cache that no tokens feed is fed by their embeddings.
+    if Axis.PAST in known.values() and Axis.NEW not in known.values():
+        embedded = (entry.dims[1] for entry in inputs if entry.role == Role.OTHER and len(entry.dims) == 3)
+        if isinstance(length := next(embedded, None), str):
+            known.setdefault(length, Axis.NEW)
+
     def axis_of(entry: Input, index: int) -> Axis | None:
         dim = entry.dims[index]
         if entry.axes[index] or isinstance(dim, int):

@@ -41,7 +41,8 @@ def _best_reading(context: Context, anchor: ir.Node, taken: AbstractSet[ir.Value
         except Refusal as error:
             refusal = refusal or error
             continue
-        if operands.query.has_features_last:
+        query = operands.query
+        if query.has_features_last and len(query.axes) >= len(context.survey.dims(query.value)):  # no axes joined
             return block, operands
         found.append((block, operands))
     if not found:

@@ -183,7 +183,13 @@ class MaskReader:
             return _first(readings(self.survey, block, binary), lambda reading: _prove(reading, binary, sparse))
 
         mask = self._once(("mask", sparse, len(binary)), block, [*binary, *block.guards], prove)
-        return self.as_bias(block, block.terms if mask is None else bias, mask)
+        if mask is None:
+            return self.as_bias(block, block.terms)
+        # A bias that the caller supplies may hide all the keys that the pattern leaves a query.
+        is_given = any(not self.survey.facts[t.value].opaque and self.survey.facts[t.value].inputs for t in bias)
+        if is_given and mask.visible != 1 and Premise.EMPTY_ROWS not in mask.premises:
+            mask = replace(mask, premises=(*mask.premises, Premise.EMPTY_ROWS))
+        return self.as_bias(block, bias, mask)
 
     def hides_padding(self, block: Block, padded: Mask) -> bool:
         """Whether real tokens see no padding token of an earlier layer, whatever else the mask does."""

@@ -211,7 +211,8 @@ class _Reader:
 
     def _with_factor(self, state: _Scores, factor: View, node: ir.Node, whole: View) -> Iterator[_Scores]:
         term = self._term(factor, node, whole)
-        if "key" in term.axes and state.terms and not state.factors:  # as in scores * mask - 1e4 * (1 - mask)
+        may_be_mask = "key" in term.axes and ("query" in term.axes or self.survey.facts[term.value].inputs)
+        if may_be_mask and state.terms and not state.factors:  # as in scores * mask - 1e4 * (1 - mask)
             changed = replace(term, value=self._is_not_one(term.value))
             yield replace(state, zeroed=(*state.zeroed, changed))
         elif "key" not in term.axes or _is_by_key(term):
