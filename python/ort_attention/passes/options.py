@@ -11,4 +11,3 @@ class Options:
     skip_padding: bool | None = None  # None: only where that is proved invisible
     shared_weights: frozenset[str] = frozenset()  # initializers that other files use too, and that stay as they are
     static_cache: bool = False
-    shared_weights: frozenset[str] = frozenset()  # initializers that other files use too, and so must stay as they are
