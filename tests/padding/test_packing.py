@@ -174,6 +174,11 @@ def test_dynamic_quantisation_is_packed_only_on_request():
     assert packed_layers(model, tolerance=2e-2, skip_padding=True)[0] == 2
 
 
+def test_packed_quantisation_is_verified_in_dequantised_form():
+    checks = ort_attention.fuse(Encoder(between=quantised).model(), skip_padding=True).verification.checks
+    assert max(check.error for check in checks if check.scope == "model") < 1e-4
+
+
 @pytest.mark.parametrize(
     ("head", "is_exact"),
     [("first", True), ("plain_mean", True), ("last_by_gather_nd", True), ("mean", False), ("last_column", False)],

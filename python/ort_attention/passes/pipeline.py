@@ -21,7 +21,7 @@ from ort_attention.passes.cache.static import make_static
 from ort_attention.passes.optimised import respell_optimised
 from ort_attention.passes.options import Options
 from ort_attention.passes.padding import blind_rows_matter, skip_padding
-from ort_attention.passes.report import Change, Layer, Refusal, Report
+from ort_attention.passes.report import Change, Layer, Premise, Refusal, Report
 from ort_attention.passes.respelling import respell
 from ort_attention.passes.unnoticed import unnoticed_attention
 
@@ -54,7 +54,7 @@ def fuse_attention(model: ir.Model, options: Options) -> list[Layer | Change]:
     """A padding token that sees no key gets zeros from a `key_mask`. If anything reads that, its mask stays a bias."""
     unfused = model.graph.clone()
     layers, changes = _fuse_layers(model, exact_padding=False), []
-    if any(layer.fused for layer in layers) and (change := blind_rows_matter(model, options)):
+    if any(Premise.EMPTY_ROWS in layer.premises for layer in layers) and (change := blind_rows_matter(model, options)):
         model.graph = unfused
         layers, changes = _fuse_layers(model, exact_padding=True), [change]
     return [*layers, *move_contrib_nodes(model.graph), *changes]

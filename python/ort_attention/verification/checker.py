@@ -15,7 +15,7 @@ from ort_attention.runtime.library import get_library_path
 from ort_attention.verification.budget import Budget, OverBudget
 from ort_attention.verification.calls import Depth, MadeUpCalls, Progress
 from ort_attention.verification.compare import Arrays, Difference
-from ort_attention.verification.copies import without_int8_products, without_randomness
+from ort_attention.verification.copies import without_dynamic_ranges, without_int8_products, without_randomness
 from ort_attention.verification.feeds import given_feeds
 from ort_attention.verification.host import hosting
 from ort_attention.verification.isolate import isolate_layers
@@ -61,7 +61,9 @@ def verify_models(
             result.notes.clear()  # whatever stopped the layers is found again, if it matters
         if not result.checks or (whole and not result.failures):
             rig.budget.allot(1)
-            scopes.compare(original, candidate, None, Depth.FEW if result.checks else Depth.ALL)
+            scopes.compare(
+                *without_dynamic_ranges(original, candidate), None, Depth.FEW if result.checks else Depth.ALL
+            )
     return result
 
 

@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from ort_attention.files.tensors import replace_tensors
 from ort_attention.graph.builder import Builder
-from ort_attention.graph.operators import is_our_attention, named_inputs
-from ort_attention.graph.reading import all_nodes, attribute, inline_functions, op, tidy
+from ort_attention.graph.operators import is_our_attention, named_inputs, our_nodes
+from ort_attention.graph.reading import all_nodes, attribute, inline_functions, op, operands, optional_input, tidy
 from ort_attention.verification.projections import activation_type, rounds_to_8_bits
 
 JITTER = "ort_attention/jitter"  # an input of `jittered`: 1 or -1
@@ -56,6 +56,33 @@ def without_int8_products(*models: ir.Model) -> list[ir.Model]:
     for node in (node for model in copies for node in all_nodes(model) if node.op_type == "MatMulNBits"):
         node.attributes.pop("accuracy_level", None)
     return copies
+
+
+def _dequantised(source: ir.Model) -> ir.Model | None:
+    """Its dynamic quantisers round nothing. None if one feeds anything but integer products that become floats."""
+    model = source.clone()
+    build = Builder.of(model)
+    for node in [node for node in model.graph if op(node) == "DynamicQuantizeLinear"]:
+        codes, scale, _ = node.outputs
+        for product in codes.consumers():
+            if op(product) != "MatMulInteger" or {op(each) for each in product.outputs[0].consumers()} != {"Cast"}:
+                return None
+            weight, zero = build.cast(operands(product)[1], ir.DataType.FLOAT), optional_input(product, 3)
+            weight = weight if zero is None else build("Sub", weight, build.cast(zero, ir.DataType.FLOAT))
+            product.outputs[0].replace_all_uses_with(build("MatMul", operands(node)[0], weight))
+        scale.replace_all_uses_with(build.constant(1, ir.DataType.FLOAT), replace_graph_outputs=True)
+    tidy(model)
+    return None if any(map(rounds_to_8_bits, all_nodes(model))) else model
+
+
+def without_dynamic_ranges(original: ir.Model, candidate: ir.Model) -> tuple[ir.Model, ir.Model]:
+    """A packed model quantises to a range that padding has no part in, so the two are compared in dequantised form."""
+    is_packed = any(node.op_type == "VarlenAttention" for node in our_nodes(candidate))
+    if is_packed and any(map(rounds_to_8_bits, original.graph)):
+        first, second = _dequantised(original), _dequantised(candidate)
+        if first is not None and second is not None:
+            return first, second
+    return original, candidate
 
 
 def without_randomness(source: ir.Model) -> ir.Model:
