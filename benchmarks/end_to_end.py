@@ -82,7 +82,7 @@ def main() -> None:
     contenders = {}
     with tempfile.TemporaryDirectory() as folder:
         for name, (model, cache) in build_models(config, Path(folder)).items():
-            generator = Generator(model, capacity=capacity, device=args.device, cache=cache)
+            generator = Generator(model, capacity=capacity, chunk=capacity, device=args.device, cache=cache)
             for note in generator.notes:
                 terminal.warn(f"{name}: {note}")
             chunk = _MOST_SCORES // (config.heads * args.tokens) if name == "unfused" else args.tokens

@@ -12,7 +12,8 @@ import pytest
 import ort_attention
 from ort_attention.analysis.signature import Role, Signature
 from ort_attention.files import save_model
-from ort_attention.generation import calibration, generator
+from ort_attention.generation import calibration
+from ort_attention.generation import decoder as generator
 from ort_attention.graph.builder import Builder
 from ort_attention.verification import budget, verify_models
 from tests.product.samples import attention_nodes, decoder, fused_decoder, text_model

@@ -66,7 +66,7 @@ def whole_model(model: ir.Model, signature: Signature, device: str, threads: int
 
 def decoder(model: ir.Model, device: str, threads: int, longest: int) -> Trial:
     """One prompt and then some steps, as `generate` runs them."""
-    generator = Generator(model, capacity=longest + DECODE_STEPS, device=device, threads=threads)
+    generator = Generator(model, capacity=longest + DECODE_STEPS, chunk=longest, device=device, threads=threads)
     ids = Signature(model).find(Role.TOKENS)
     vocabulary = (ids and table_rows(ids.value)) or 2
 

@@ -21,7 +21,7 @@ from ort_attention.runtime.installation import import_problem
 _COMMANDS = {
     "fuse": "rewrite a model or a folder to use our operators, and verify the result",
     "verify": "check that two models give the same answers",
-    "generate": "stream text from a decoder",
+    "generate": "stream text from a decoder or an encoder-decoder",
     "bench": "time a model before and after fusing, or the operators against ONNX Runtime's",
     "unfuse": "expand our operators into standard ONNX",
     "cache": "list or clear the fused models that enable() keeps",
@@ -46,6 +46,9 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     logging.getLogger("onnx_ir").setLevel(logging.CRITICAL)  # it logs raw names, about faults that we report
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # As an exception, a polite kill still removes the files that were being written.
     earlier_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(_SIGNALLED + number))
     try:

@@ -16,6 +16,7 @@ from ort_attention.cli.writing import Rewritten, shared_weights, write_all
 from ort_attention.errors import InputError
 from ort_attention.files import load_model
 from ort_attention.files.folders import pair_models
+from ort_attention.files.hub import is_hub_name
 from ort_attention.generation.calibration import read_prompts
 from ort_attention.passes.cache.quantise import FORMATS
 from ort_attention.passes.options import Options
@@ -166,4 +167,15 @@ def _print_closing(outcomes: list[_Outcome], output: Path, args: argparse.Namesp
     terminal.say("Load it with the options that ort_attention.register(onnxruntime.SessionOptions()) returns.")
     files = changed[0].files
     if files.source.resolve() != files.target.resolve() and not changed[0].fused.report.already_fused:
-        terminal.say(f"Next, see what it gains: {shlex.join(['ort-attention', 'bench', str(files.source)])}")
+        model = (
+            [args.input.as_posix(), *(f"--file={file}" for file in args.file[:1])]
+            if is_hub_name(args.input)
+            else [str(files.source)]
+        )
+        flags = {
+            "--attention-only": args.attention_only,
+            "--skip-padding": args.skip_padding,
+            "--no-skip-padding": args.skip_padding is False,
+        }
+        words = ["ort-attention", "bench", *model, *(flag for flag, is_given in flags.items() if is_given)]
+        terminal.say(f"Next, see what it gains: {shlex.join(words)}")

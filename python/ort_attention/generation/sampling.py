@@ -34,12 +34,25 @@ def generate(
     generator: Generator, prompt: Sequence[int], count: int, end_tokens: Collection[int] = (), choose: Sampler = greedy
 ) -> Iterator[int]:
     """Yields up to `count` tokens, and stops before an end token."""
-    token = 0
+    return (tokens[0] for tokens in generate_batch(generator, [prompt], count, end_tokens, choose))
+
+
+def generate_batch(
+    generator: Generator,
+    prompts: Sequence[Sequence[int]],
+    count: int,
+    end_tokens: Collection[int] = (),
+    choose: Sampler = greedy,
+) -> Iterator[dict[int, int]]:
+    """Yields, up to `count` times, the next token of each prompt that has not ended, by its index."""
+    tokens, going = [0] * len(prompts), list(range(len(prompts)))
     for index in range(count):
-        logits = generator.step(token) if index else generator.prefill(prompt)
-        if not np.isfinite(logits.max()):
-            raise InputError(f"the logits are NaN or infinite after {len(prompt) + index} tokens; float16 may overflow")
-        token = choose(logits)
-        if token in end_tokens:
+        logits = generator.step(tokens) if index else generator.prefill(prompts)
+        for row in going:
+            if not np.isfinite(logits[row].max()):
+                length = len(prompts[row]) + index
+                raise InputError(f"the logits are NaN or infinite after {length} tokens; float16 may overflow")
+            tokens[row] = choose(logits[row])
+        if not (going := [row for row in going if tokens[row] not in end_tokens]):
             return
-        yield token
+        yield {row: tokens[row] for row in going}

@@ -25,6 +25,24 @@ def find_tokenizer(model_path: Path) -> Path:
     raise InputError(f"'{folder}' has no tokenizer.json; name a folder that has with --tokenizer")
 
 
+def start_tokens(folder: Path) -> list[int]:
+    """What the decoder of an encoder-decoder begins with."""
+    folders = (folder.absolute().parent, folder) if folder.name == "onnx" else (folder,)
+    paths = [each / name for name in ("config.json", "generation_config.json") for each in folders]
+    config = {key: v for path in paths if path.is_file() for key, v in read_json(path).items() if v is not None}
+    if "decoder_start_token_id" not in config:
+        raise InputError(f"'{folder}' has no config.json with a decoder_start_token_id")
+    keys = [key for key in ("decoder_start_token_id", "forced_bos_token_id") if key in config]
+    return [_token_id(config[key], f"the {key} in '{folder}'") for key in keys]
+
+
+def _token_id(value: object, subject: str) -> int:
+    """Tools that rewrite JSON turn 7 into 7.0 or "7"."""
+    if not re.fullmatch(r"-?[0-9]{1,12}(\.0*)?", text := str(value).strip()):
+        raise InputError(f"{subject} must be a whole number, but is {value!r}")
+    return int(float(text))
+
+
 class Text:
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
@@ -76,13 +94,7 @@ class Text:
         for config in (*configs, self._optional("genai_config.json").get("model")):
             value = config.get("eos_token_id") if isinstance(config, dict) else None
             found += value if isinstance(value, list) else [value]
-        return {self._token_id(token) for token in found if token is not None}
-
-    def _token_id(self, value: object) -> int:
-        """Tools that rewrite JSON turn 7 into 7.0 or "7"."""
-        if not re.fullmatch(r"-?[0-9]{1,12}(\.0*)?", text := str(value).strip()):
-            raise InputError(f"an eos_token_id in '{self._folder}' must be a whole number, but is {value!r}")
-        return int(float(text))
+        return {_token_id(token, f"an eos_token_id in '{self._folder}'") for token in found if token is not None}
 
     def _special_tokens(self) -> dict[str, str]:
         entries = {name: value for name, value in self._config.items() if name.endswith("_token")}

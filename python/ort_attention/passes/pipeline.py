@@ -88,7 +88,7 @@ def rewrite_model(model: ir.Model, *, after_attention: Callable[[], None] | None
 
 def _settle_cache(model: ir.Model, options: Options, report: Report) -> None:
     """Comes last, since it judges the graph as it will run."""
-    judge_in_place(model.graph, report)
+    judge_in_place(model, report)
     report.static_cache = any(value.name == LENGTH_INPUT for value in model.graph.inputs)
     if options.static_cache and not report.static_cache:
         try:

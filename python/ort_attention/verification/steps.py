@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
 
+from ort_attention.analysis.decoder import counts_the_mask
 from ort_attention.analysis.signature import Axis, Role, Signature
 from ort_attention.files.tensors import all_tensors
 from ort_attention.graph.reading import all_nodes, attribute, constant_of
@@ -53,7 +54,7 @@ class Plan:
         # A fused model may refuse other values than 0 and 1 in what it takes for a mask.
         self._binary = any(attribute(node, "binary_key_mask") for node in nodes)
         # These nodes take each length from the mask's sum, and continue a prefill only for a batch of one.
-        self._limited = any(map(_counts_the_mask, all_nodes(models[0])))
+        self._limited = any(map(counts_the_mask, all_nodes(models[0])))
 
     def short_steps(self, most_keys: Callable[[Step], int | None], *, few: bool) -> Iterator[list[Step]]:
         """Groups of steps at ever less likely sizes. The first of which the original accepts any is enough."""
@@ -155,17 +156,3 @@ def _possible_windows(node: ir.Node) -> Iterator[int]:
         is_integer = tensor is not None and tensor.size == 1 and tensor.dtype.is_integer()
         if tensor is not None and is_integer and (size := abs(int(tensor.numpy().item()))) in _PLAUSIBLE_WINDOWS:
             yield size
-
-
-def _counts_the_mask(node: ir.Node) -> bool:
-    if node.op_type not in ("GroupQueryAttention", "SparseAttention") or len(node.inputs) < 6:
-        return False
-    if node.domain == "com.microsoft":
-        return True
-    lengths = [node.inputs[5 if node.op_type == "GroupQueryAttention" else 8]]
-    for _ in range(6):
-        sources = [source for value in lengths if value is not None and (source := value.producer())]
-        if any(source.op_type == "ReduceSum" for source in sources):
-            return True
-        lengths = [value for source in sources if source.op_type != "Shape" for value in source.inputs]
-    return False

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from ort_attention.analysis.pasts import find_pasts
 from ort_attention.graph.operators import is_our_attention, named_inputs
 from ort_attention.graph.reading import ancestry, node_name, optional_output
+from ort_attention.passes.cache import states
 from ort_attention.passes.report import Report
 
 _PRESENT_LENGTH = "present_cache_rows"
@@ -46,9 +47,11 @@ def _obstacle(graph: ir.Graph, nodes: list[ir.Node], pasts: set[ir.Value]) -> st
     return None
 
 
-def judge_in_place(graph: ir.Graph, report: Report) -> None:
+def judge_in_place(model: ir.Model, report: Report) -> None:
+    graph, carried = model.graph, states.find_states(model)
     nodes = [node for node in graph.all_nodes() if is_our_attention(node) and _caches(node)]
     pasts = {value for value in find_pasts(graph.inputs, set(graph.all_nodes())) if value.const_value is None}
+    pasts -= carried.keys()
     pasts -= {
         value for value in pasts if all(is_our_attention(node) and not _caches(node) for node in value.consumers())
     }
@@ -59,8 +62,10 @@ def judge_in_place(graph: ir.Graph, report: Report) -> None:
     if pasts & set(ancestry(totals)) and all(node.graph is graph for node in nodes):
         report.in_place_reason = "it has no attention mask, so only the cache's shape says how many tokens it holds"
     else:
-        report.in_place_reason = _obstacle(graph, nodes, pasts)
+        report.in_place_reason = _obstacle(graph, nodes, pasts) or states.obstacle(carried)
     report.in_place = report.in_place_reason is None
+    if report.in_place and states.read_copies(model, carried):
+        report.changed = True
     if report.in_place and report.changed:
         # The memory planner trusts names, and a present bound in place is longer than past plus new.
         for _, present in (pair for node in nodes for pair in _caches(node)):

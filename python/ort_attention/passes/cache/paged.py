@@ -30,6 +30,8 @@ def page_cache(fused: ir.Model) -> ir.Model:
     signature = Signature(model)
     owners = cache_owners(model, "a paged cache")
     check_decoder(signature)
+    if state := signature.find(Role.STATE):
+        raise InputError(f"a paged cache has no place for a recurrent state such as '{state.name}'")
     if any(node.op_type.endswith("Attention") and node not in owners for node in our_nodes(model)):
         raise InputError("a paged cache needs every attention layer to have a cache of its own")
     graph, build = model.graph, Builder.of(model)

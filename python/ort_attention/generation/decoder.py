@@ -1,0 +1,237 @@
+"""Sequences through a decoder-only model, with its cache and its states kept on the device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_attention.analysis.decoder import check_decoder, counts_the_mask, depends_on_the_call
+from ort_attention.analysis.signature import Axis, Role, Signature
+from ort_attention.errors import InputError, describe_error
+from ort_attention.generation.prepare import drop_padding, expose_logits, fix_sizes
+from ort_attention.generation.replay import FixedStep, InputBuffer
+from ort_attention.generation.tables import tabulate_rotary
+from ort_attention.graph.reading import all_nodes, drop_unused_inputs
+from ort_attention.graph.stamp import is_safe_in_place
+from ort_attention.passes.pipeline import rewrite_model
+from ort_attention.runtime import sessions
+from ort_attention.runtime.binding import bind
+from ort_attention.runtime.installation import onnxruntime
+from ort_attention.verification import verify_models
+
+# "growing": each call returns a longer copy. "in place": past and present are one buffer. "static": in place, and
+# each decode step has the same shapes and addresses, so that CUDA can replay it as a graph.
+Cache = Literal["growing", "in place", "static"]
+
+_NOT_CAPTURED, _CAPTURED = "-1", "1"
+
+
+@dataclass
+class _Rows:
+    """Sequences that run in one call, padded on the left."""
+
+    tokens: np.ndarray  # [rows, capacity]
+    padding: np.ndarray  # [rows, 1]: the columns before each one's first token
+    carried: dict[str, Any]  # the pasts and the states
+    length: int = 0
+
+
+class Decoder:
+    def __init__(
+        self,
+        model: ir.Model,
+        *,
+        capacity: int,
+        device: str,
+        threads: int,
+        cache: Cache | None,
+        every_token: bool,
+        batched: bool,
+        chunk: int,
+    ) -> None:
+        self.notes: list[str] = []
+        # A captured step holds one sequence.
+        model, self.cache = (model, cache) if cache else _choose_cache(model, "cpu" if batched else device, self.notes)
+        self.capacity, self.device, self._every_token = capacity, device, every_token
+        check_decoder(signature := Signature(model))
+        self._always_wide = signature.find(Role.USED_LENGTH) is not None
+        is_steady = not depends_on_the_call(model)
+        self._chunk = chunk if is_steady and signature.pasts else capacity
+        self._pads = batched and is_steady and self.cache != "static" and _takes_left_padding(model, signature)
+        self._signature, self._logits = signature, self._prepare(model, signature)
+        self.replays = self.cache == "static" and device == "cuda"
+        self._session = self._create_session(model, threads)
+        self._groups: list[_Rows] = []
+        self._vocabulary = 0
+        self._fixed: FixedStep | None = None
+
+    def prefill(self, prompts: list[list[int]]) -> list[np.ndarray]:
+        """For each prompt, its logits: [1, vocabulary], or with `every_token` a row for each token."""
+        batches = [prompts] if self._pads else [[prompt] for prompt in prompts]
+        # The first buffers are used again, since they are large and a captured step holds their addresses.
+        is_kept = self.cache != "growing" and self._groups and len(self._groups[0].tokens) == len(batches[0])
+        kept, self._groups = self._groups[0].carried if is_kept else {}, []
+        logits = []
+        for batch in batches:
+            width = max(map(len, batch))
+            padding = np.array([[width - len(prompt)] for prompt in batch])
+            carried = self._allocate(len(batch), {} if self._groups else kept)
+            self._groups.append(rows := _Rows(np.zeros((len(batch), self.capacity), np.int64), padding, carried))
+            found = self._extend(rows, np.array([[0] * (width - len(prompt)) + prompt for prompt in batch]))
+            logits += [each[-len(prompt) :] for each, prompt in zip(found, batch, strict=True)]
+        return logits
+
+    def extend(self, tokens: np.ndarray) -> list[np.ndarray]:
+        """`tokens` has a row for each sequence."""
+        parts = np.split(tokens, len(self._groups))
+        return [each for rows, new in zip(self._groups, parts, strict=True) for each in self._extend(rows, new)]
+
+    def cache_arrays(self) -> dict[str, np.ndarray]:
+        rows = self._groups[0]
+        return {
+            past.name: sessions.to_array(rows.carried[past.name]).take(range(rows.length), past.axes.index(Axis.PAST))
+            for past in self._signature.pasts
+        }
+
+    def _extend(self, rows: _Rows, new: np.ndarray) -> np.ndarray:
+        start, end = rows.length, rows.length + new.shape[1]
+        if not start < end <= self.capacity:
+            raise InputError(f"cannot add {end - start} tokens to {start} in a cache of {self.capacity}")
+        rows.tokens[:, start:end] = new
+        if not self._signature.carried:
+            pieces = [self._run(rows, self._feeds(rows, 0, end))[:, start - end :]]
+        elif self.cache == "static" and 0 < start == end - 1 and rows is self._groups[0]:
+            pieces = [self._run_fixed(rows, self._feeds(rows, start, end, wide=True))]
+        else:
+            spans = [(at, min(at + self._chunk, end)) for at in range(start, end, self._chunk)]
+            pieces = [self._run(rows, self._feeds(rows, *span)) for span in spans]
+        rows.length = end
+        return np.concatenate(pieces, axis=1) if self._every_token else pieces[-1]
+
+    def _prepare(self, model: ir.Model, signature: Signature) -> str:
+        """Leaves in `signature` the inputs that must be fed, and returns the name of the logits."""
+        logits = expose_logits(model, last_only=not self._every_token)
+        if not self._pads:
+            drop_padding(model, signature)
+        if self._always_wide:
+            tabulate_rotary(model, self.capacity)
+            fix_sizes(model, signature, {Axis.BATCH: 1, Axis.PAST: self.capacity, Axis.TOTAL: self.capacity})
+        drop_unused_inputs(model)
+        signature.inputs = [entry for entry in signature.inputs if entry.value.is_graph_input()]
+        return logits.name or ""
+
+    def _create_session(self, decoder: ir.Model, threads: int) -> Any:
+        if self.replays:
+            try:
+                return sessions.create_session(decoder, sessions.quiet_options(threads), self.device, cuda_graph=True)
+            except InputError:
+                raise
+            except Exception as error:  # some other node of the model has no CUDA kernel
+                self.replays = False
+                self.notes.append(f"decode steps are not replayed as a CUDA graph: {describe_error(error)}")
+        return sessions.create_session(decoder, sessions.quiet_options(threads), self.device)
+
+    def _allocate(self, batch: int, earlier: dict[str, Any]) -> dict[str, Any]:
+        rows, device = (0, "cpu") if self.cache == "growing" else (self.capacity, self.device)
+        carried = dict(earlier)
+        for entry in self._signature.carried:
+            shape = entry.shape({Axis.BATCH: batch, Axis.PAST: rows})
+            if entry.role == Role.STATE and earlier:
+                earlier[entry.name].update_inplace(np.zeros(shape, entry.dtype.numpy()))
+            elif entry.role == Role.PAST and not earlier:
+                carried[entry.name] = sessions.empty_value(shape, entry.dtype, device)
+            elif not earlier:
+                carried[entry.name] = sessions.to_value(np.zeros(shape, entry.dtype.numpy()), device)
+        return carried
+
+    def _feeds(self, rows: _Rows, start: int, end: int, *, wide: bool = False) -> dict[str, np.ndarray]:
+        width = self.capacity if wide or self._always_wide else end
+        columns = np.arange(width if self._signature.find(Role.MASK) else 0)
+        values = {
+            Role.TOKENS: rows.tokens[:, start:end],
+            Role.POSITIONS: np.maximum(np.arange(start, end) - rows.padding, 0),
+            Role.MASK: (columns >= rows.padding) & (columns < end),
+            Role.USE_CACHE: np.array(start > 0),
+            Role.USED_LENGTH: np.array(end),
+        }
+        sizes = {Axis.BATCH: len(rows.tokens), Axis.NEW: end - start, Axis.TOTAL: width}
+        feeds = {}
+        for entry in self._signature.inputs:
+            if entry.role in values:
+                shape = entry.shape(sizes)
+                if entry.role == Role.TOKENS and shape[-1] != end - start:
+                    raise InputError(f"'{entry.name}' takes exactly {shape[-1]} tokens; export with dynamic lengths")
+                value = values[entry.role].ravel() if len(shape) == 1 else values[entry.role]
+                feeds[entry.name] = np.broadcast_to(value, shape).astype(entry.dtype.numpy(), order="C")
+        return feeds
+
+    def _bind(self, rows: _Rows, feeds: dict[str, np.ndarray], logits: Any = None) -> Any:
+        presents = {entry.present or "": rows.carried[entry.name] for entry in self._signature.carried}
+        buffers = ({} if self.cache == "growing" else presents) | ({} if logits is None else {self._logits: logits})
+        return bind(self._session, rows.carried | feeds, [self._logits, *presents], buffers, self.device)
+
+    def _run_options(self, graph: str) -> Any:
+        options = onnxruntime().RunOptions()
+        if self.replays:
+            options.add_run_config_entry("gpu_graph_id", graph)
+        return options
+
+    def _run(self, rows: _Rows, feeds: dict[str, np.ndarray]) -> np.ndarray:
+        binding = self._bind(rows, feeds)
+        binding.synchronize_inputs()
+        call(self._session, binding, self._run_options(_NOT_CAPTURED), rows.length)
+        logits, *presents = binding.get_outputs()
+        if self.cache == "growing":
+            rows.carried = dict(zip(rows.carried, presents, strict=True))
+        result = np.array(logits.numpy())
+        self._vocabulary = result.shape[-1]
+        return result
+
+    def _run_fixed(self, rows: _Rows, feeds: dict[str, np.ndarray]) -> np.ndarray:
+        if self._fixed is None:
+            logits = sessions.empty_value([1, 1, self._vocabulary], ir.DataType.FLOAT, self.device)
+            binding = self._bind(rows, {}, logits)
+            inputs = InputBuffer(feeds, binding, self.device)
+            self._fixed = FixedStep(inputs, logits, binding, self._run_options(_CAPTURED))
+        self._fixed.inputs.upload(feeds)
+        call(self._session, self._fixed.binding, self._fixed.options, rows.length)
+        result = self._fixed.logits.numpy()
+        return result.copy() if self.device == "cpu" else result  # on the CPU it is a view of the buffer
+
+
+def call(session: Any, binding: Any, options: Any, length: int) -> None:
+    try:
+        session.run_with_iobinding(binding, options)
+    except RuntimeError as error:
+        raise InputError(
+            f"the model fails after {length} tokens, perhaps because the text is too long for it "
+            f"or the tokenizer is not its own: {describe_error(error)}"
+        ) from error
+
+
+def _takes_left_padding(model: ir.Model, signature: Signature) -> bool:
+    """A state would take the padding in, and positions that the model counts itself might include it."""
+    positions = signature.find(Role.POSITIONS)
+    has_inputs = signature.find(Role.MASK) is not None and positions is not None and Axis.BATCH in positions.axes
+    is_free = signature.carried == signature.pasts and Axis.BATCH not in signature.fixed_sizes()
+    return has_inputs and is_free and not any(map(counts_the_mask, all_nodes(model)))
+
+
+def _choose_cache(model: ir.Model, device: str, notes: list[str]) -> tuple[ir.Model, Cache]:
+    """On a GPU, the model that is returned has a static cache, if it can have one and still gives the same answers."""
+    signature = Signature(model)
+    if signature.find(Role.USED_LENGTH):
+        return model, "static"
+    if not is_safe_in_place(model) or not signature.find(Role.MASK):
+        return model, "growing"
+    static = model.clone()
+    if device == "cuda" and rewrite_model(static, static_cache=True, attention_only=True).static_cache:
+        verification = verify_models(model, static, is_rewrite=True, whole=False)
+        if verification.status == "equal":
+            return static, "static"
+        why = verification.first_failure.describe() if verification.failures else "; ".join(verification.notes)
+        notes.append(f"decode steps are not replayed as a CUDA graph, since a static cache is not verified: {why}")
+    return model, "in place"
