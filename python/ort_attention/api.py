@@ -61,7 +61,10 @@ class Fused:
     def advice(self) -> str:
         """What to do about a result that is different or unverified."""
         if not self.verification.failures:
-            return f"the fused model is unverified: {'; '.join(self.verification.notes)}"
+            why = "; ".join(self.verification.notes)
+            return (
+                f"the fused model is unverified: {why}. Compare it with the original on real inputs before you use it"
+            )
         failure = self.verification.first_failure
         if failure.scope == "cache":
             return "calibrate on more text, or try the other 8-bit format; --no-verify accepts the loss"

@@ -130,8 +130,7 @@ def _check(options: Any, providers: Sequence[Any] | None, provider_options: Any,
             raise _Declined("it saves its optimised model, which would then need this library")
         if plugin.config_entry(options, _OVERRIDDEN):
             raise _Declined("its options replace weights of the model")
-    is_captured = chosen.get(CUDA_PROVIDER, {}).get("enable_cuda_graph", "0").lower() in ("1", "true")
-    return False if is_captured else settings.skip_padding
+    return False if plugin.captures_cuda_graph(chosen) else settings.skip_padding
 
 
 def _create_fused(session: Any, create: Callable[[], None], store: Store, entry: Entry) -> None:

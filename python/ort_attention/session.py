@@ -51,6 +51,8 @@ class InferenceSession(sessions.session_class()):  # type: ignore[misc]
         model = as_model(path_or_bytes)
         self.report = None
         if VERSION_KEY not in model.metadata_props:
+            if skip_padding is None and plugin.captures_cuda_graph(chosen):
+                skip_padding = False
             fused = fuse(model, attention_only=attention_only, skip_padding=skip_padding, verify=verify)
             model, self.report = fused.model, fused.report
         unchanged = self.report is None or not self.report.changed

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ort_attention.errors import InputError
-from ort_attention.runtime.installation import onnxruntime, version_of
+from ort_attention.runtime.installation import CUDA_PROVIDER, onnxruntime, version_of
 
 PROVIDER = "OrtAttentionExecutionProvider"
 MIGRAPHX_PROVIDER = "MIGraphXExecutionProvider"
@@ -30,6 +30,10 @@ def normalise(providers: Sequence[Any] | None, provider_options: Sequence[Mappin
     if provider_options is not None and len(provider_options) == len(pairs):
         pairs = [(name, options) for (name, _), options in zip(pairs, provider_options, strict=True)]
     return {name: {str(key): str(value) for key, value in options.items()} for name, options in pairs}
+
+
+def captures_cuda_graph(providers: Providers) -> bool:
+    return providers.get(CUDA_PROVIDER, {}).get("enable_cuda_graph", "0").lower() in ("1", "true")
 
 
 def amd_providers() -> list[str]:

@@ -70,7 +70,7 @@ class Host:
         if self._process and self.loaded:
             self.loaded.clear()
             with contextlib.suppress(OverBudget, RunError):
-                self.ask("clear", budget=Budget(0, seconds=1))
+                self.ask("clear", budget=Budget(0, seconds=10))
 
     def stop(self) -> None:
         process, self._process = self._process, None
@@ -109,6 +109,9 @@ def _start() -> psutil.Popen:
         raise RunError("this program has no Python interpreter to run it in")
     command = [sys.executable, "-P", "-m", "ort_attention.runtime.worker"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))}
+    if sys.platform == "win32" and sys.prefix != sys.base_prefix:
+        # There an environment's python.exe only launches the real one, whose memory could not be watched.
+        command[0], environment["__PYVENV_LAUNCHER__"] = sys._base_executable, sys.executable
     pipe = subprocess.PIPE
     return psutil.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ from ort_attention.analysis.signature import Axis, Role, Signature
 from ort_attention.files.save import serialize
 from ort_attention.runtime import sessions
 from ort_attention.runtime.library import get_library_path
-from ort_attention.verification.budget import Budget
+from ort_attention.verification.budget import Budget, OverBudget
 from ort_attention.verification.compare import Arrays
 from ort_attention.verification.host import Host, RunError
 
@@ -80,7 +81,10 @@ class Runner:
 
     @functools.cached_property
     def _loadable(self) -> sessions.Loadable:
-        return sessions.loadable(self.model)
+        try:
+            return sessions.loadable(self.model)
+        except OSError as error:
+            raise OverBudget(f"weights cannot be copied to {tempfile.gettempdir()} (set TMPDIR): {error}") from error
 
     def _load(self) -> None:
         source, config, _ = self._loadable
