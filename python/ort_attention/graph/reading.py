@@ -115,6 +115,8 @@ def constant_of(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The tensor behind an initializer or a Constant node, still unread."""
     if value is None or ((node := made_by(value, "Constant")) and "sparse_value" in node.attributes):
         return None
+    if node and (tensor := attribute(node, "value")) is not None:
+        return tensor  # onnx_ir would check its protocol, which takes a hundred times as long
     return ir.convenience.get_const_tensor(value)
 
 

@@ -26,7 +26,9 @@ class Depth(enum.Enum):
 
 
 class MadeUpCalls:
-    def __init__(self, judge: Judge, budget: Budget, result: Verification, progress: Progress) -> None:
+    def __init__(
+        self, judge: Judge, budget: Budget, relations: Relations, result: Verification, progress: Progress
+    ) -> None:
         self._judge, self._budget, self._result, self._progress = judge, budget, result, progress
         signature, models = judge.original.signature, [judge.original.model, judge.candidate.model]
         # The noise that stands in for a projection goes by rows, and a packed model has none for padding.
@@ -34,7 +36,7 @@ class MadeUpCalls:
             signature, models, pasts=judge.codes.can_feed, padding=judge.scope == "model" or not judge.packed
         )
         self._maker = FeedMaker(_inputs_of_both(signature, judge.candidate.signature), signature.fixed_sizes())
-        self._relations = Relations(models[0])
+        self._relations = relations
         self._bytes_per_token = 0.0
         self._seconds_per_token = float("inf")
 

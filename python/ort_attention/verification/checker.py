@@ -23,6 +23,7 @@ from ort_attention.verification.judge import Judge
 from ort_attention.verification.quantised import Codes
 from ort_attention.verification.results import Check, Verification
 from ort_attention.verification.runners import ReferenceRunner, Rig
+from ort_attention.verification.sizes import Relations
 
 
 def verify_models(
@@ -49,7 +50,7 @@ def verify_models(
     result = Verification()
     with hosting() as host:
         rig = Rig(host, Budget(weight_bytes(original), seconds))
-        scopes = _Scopes(rig, result, inputs, tolerance, is_rewrite, progress)
+        scopes = _Scopes(rig, Relations(original), result, inputs, tolerance, is_rewrite, progress)
         # The scales of a quantised cache fit the real activations, not noise.
         if Codes(Signature(original), Signature(candidate)).same:
             rig.budget.allot(0.4 if whole else 1)
@@ -70,6 +71,7 @@ def verify_models(
 @dataclass
 class _Scopes:
     rig: Rig
+    relations: Relations
     result: Verification
     inputs: Arrays | None
     tolerance: float | None
@@ -105,7 +107,7 @@ class _Scopes:
                 raise InputError(f"the first model gives no answer on the given inputs: {judge.refusal}")
             result.checks += checks
         if self.inputs is None or self.is_rewrite:
-            MadeUpCalls(judge, self.rig.budget, result, self.progress).run(depth)
+            MadeUpCalls(judge, self.rig.budget, self.relations, result, self.progress).run(depth)
         if is_whole and judge.unanswered and any(check.scope == judge.scope for check in result.checks):
             names = _some(judge.unanswered)
             result.note(f"not compared, because the first model gives only NaN or no tensor there: {names}")

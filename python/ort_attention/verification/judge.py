@@ -21,7 +21,7 @@ from ort_attention.verification.copies import KEY_MASK, float32_copy, with_key_m
 from ort_attention.verification.feeds import Feeds
 from ort_attention.verification.host import RunError
 from ort_attention.verification.isolate import PROBE
-from ort_attention.verification.limits import Limit, Noise, floor, precisions, precisions_by_output
+from ort_attention.verification.limits import Limit, Noise, floor, precisions_by_output
 from ort_attention.verification.quantised import Codes
 from ort_attention.verification.results import Check
 from ort_attention.verification.runners import ReferenceRunner, Rig, Runner
@@ -62,7 +62,8 @@ class Judge:
         self._layers, self._whole, self._given_tolerance = layers or {}, layers is None, tolerance
         self.scope = "model" if self._whole else "layers"
         self.packed = any(node.op_type == "VarlenAttention" for node in our_nodes(candidate))
-        first, second = precisions(original), precisions(candidate)
+        self._precisions = [precisions_by_output(model) for model in (original, candidate)]
+        first, second = (frozenset[str]().union(*each.values()) for each in self._precisions)
         self._is_half = bool(first & second & _HALF)
         candidate = with_key_masks(candidate)
 
@@ -79,7 +80,6 @@ class Judge:
         standard = any(not n.domain and n.op_type in ("Attention", "RotaryEmbedding") for n in all_nodes(original))
         self._evaluator = evaluator if standard else None
 
-        self._precisions = [precisions_by_output(model) for model in (original, candidate)]
         self._widened = [self.original, self.candidate] == self._wide and "bfloat16" in first & second
         self.codes = Codes(self.original.signature, self.candidate.signature)
         self._in_place = is_safe_in_place(candidate) and _can_run_both_ways(self.candidate.signature)
