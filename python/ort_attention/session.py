@@ -55,6 +55,8 @@ class InferenceSession(sessions.session_class()):  # type: ignore[misc]
                 skip_padding = False
             fused = fuse(model, attention_only=attention_only, skip_padding=skip_padding, verify=verify)
             model, self.report = fused.model, fused.report
+        if not sess_options and any(node.op_type == "VarlenAttention" for node in model.graph):
+            options.enable_mem_pattern = False  # it plans by the inputs' shapes, which do not tell the count of tokens
         unchanged = self.report is None or not self.report.changed
         if unchanged and isinstance(path_or_bytes, str | os.PathLike) and Path(path_or_bytes).is_file():
             source: bytes | str = os.fspath(path_or_bytes)

@@ -200,3 +200,4 @@ def test_a_packed_model_is_verified_and_unfused(command, tmp_path):
     assert not {node.domain for node in standard.graph} - {""}
     expected = run(open_session(model), feeds_for(MASK))["y"] * MASK[..., None]
     np.testing.assert_allclose(run(open_session(standard), feeds_for(MASK))["y"], expected, atol=1e-4)
+    assert not ort_attention.InferenceSession(fused).get_session_options().enable_mem_pattern
