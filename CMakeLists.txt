@@ -34,7 +34,6 @@ install(TARGETS ort_attention LIBRARY DESTINATION ort_attention)
 
 include(cmake/ChooseCuda.cmake)
 if(cuda_architectures)
-  enable_language(CUDA)
   add_subdirectory(custom_ops/gpu)
   add_gpu_backend(ort_attention oa_gpu)
 endif()

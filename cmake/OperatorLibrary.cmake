@@ -13,7 +13,7 @@ endfunction()
 
 function(add_gpu_backend target backend)
   set(ort ${PROJECT_SOURCE_DIR}/custom_ops/ort)
-  target_sources(${target} PRIVATE ${ort}/gpu_kernel.cc)
+  target_sources(${target} PRIVATE ${ort}/gpu_kernel.cc ${ort}/stream_scratch.cc)
   target_compile_definitions(${target} PRIVATE OA_WITH_GPU)
   target_link_libraries(${target} PRIVATE ${backend})
   if(NOT ORT_ATTENTION_ORT_HEADERS)

@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.gpu.chains import ORT_DOMAIN, Chain, Operand
 from benchmarks.gpu.workloads import DEVICE, AttentionWorkload, RotaryWorkload
+from benchmarks.masks import Masked
 from ort_attention import layouts
 from ort_attention.bench.shapes import CACHE_BITS, SPARSE_BLOCK
 from ort_attention.bench.workloads import CACHE_SCALES
@@ -175,13 +176,20 @@ def _shared_inputs(work: AttentionWorkload) -> dict[str, Operand]:
 def _noncausal(chain: Chain, work: AttentionWorkload, domain: str) -> Tensor:
     output, shared = torch.empty_like(work.query), _shared_inputs(work)
     tokens = [x.flatten(-2) for x in (work.query, work.new_keys, work.new_values, output)]
-    rest = [None, None, shared["seqlens_k"], shared["total_sequence_length"]]
+    op, attributes = "GroupQueryAttention", _attributes(work)
+    named = {name: shared[name] for name in ("seqlens_k", "total_sequence_length")}
+    if isinstance(work.shape, Masked):
+        op = "VarlenAttention" if work.shape.kind == "ragged" else op
+        integers, more = work.shape.mask_inputs()
+        named |= {name: _int32(x) if x.ndim else x for name, x in integers.items()}
+        named["relative_bias"], attributes = work.relative_bias, attributes | more
+    rest = [named.get(name) for name in native().operators()[op]["inputs"][3:]]
     for node in range(work.nodes):
         *inputs, result = (x[node] for x in tokens)
         if domain == ORT_DOMAIN:
             chain.add("MultiHeadAttention", inputs, [result], domain, num_heads=work.shape.heads)
         else:
-            chain.add("GroupQueryAttention", [*inputs, *rest], [result], domain, **_attributes(work))
+            chain.add(op, [*inputs, *rest], [result], domain, **attributes)
     return output[-1]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from benchmarks.masks import mask_rows
 from benchmarks.rows import Goal, Mean, Row
 from ort_attention.bench.shapes import Shape
 
@@ -135,6 +136,7 @@ def _cache_rows() -> list[Row]:
 
 ROWS = [
     *_noncausal_rows(),
+    *mask_rows(16384, 4096),
     *_core_rows(),
     *_sparse_rows(),
     *_rotary_rows(),

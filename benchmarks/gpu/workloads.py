@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 
+from benchmarks.masks import Masked
 from ort_attention.bench.shapes import Shape
 from ort_attention.bench.workloads import CACHE_SCALES
 
@@ -74,6 +75,8 @@ class AttentionWorkload(Workload):
         self.keys[..., self.past :, :] = self._transformed(self.new_keys, slice(self.past, None)).transpose(2, 3)
         self.sinks = self.normal(shape.heads) + 4 if shape.sinks else None
         self.bias = self.normal(1, shape.heads, shape.new, shape.total) + self.causal_bias() if shape.bias else None
+        biased = isinstance(shape, Masked) and shape.kind == "relative bias"
+        self.relative_bias = self.normal(shape.heads, 2 * shape.total - 1) if biased else None
 
     def _transformed(self, x: Tensor, positions: Tensor | slice) -> Tensor:
         """Queries or new keys, normed and rotated."""
@@ -114,6 +117,10 @@ class AttentionWorkload(Workload):
             scores = shape.softcap * torch.tanh(scores / shape.softcap)
         if self.bias is not None:
             scores += self.bias[:, :, self.checked]
+        if self.relative_bias is not None:
+            scores += self.relative_bias[
+                :, torch.arange(shape.total, device=DEVICE) - self.checked[:, None] + shape.total - 1
+            ]
         scores = scores.masked_fill(torch.from_numpy(~shape.visible(self.checked.cpu().numpy())).to(DEVICE), -math.inf)
         total = scores.logsumexp(dim=-1, keepdim=True)
         if self.sinks is not None:

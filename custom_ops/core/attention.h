@@ -141,20 +141,27 @@ struct BlockLayout {
   int block_size = 0;  // any positive value; 16 to 128 in practice
 };
 
+// What its segment does to the keys that the band and the range leave to a query.
+enum class Segments : uint8_t {
+  kLimit,     // it sees only those that are in it
+  kAdd,       // it sees all of the segment too
+  kAddAhead,  // likewise, but no key before the band or the range starts
+};
+
 // core/visibility.h says which keys this leaves to a query. A key that T, the window, `keys` or `blocks` hides from
 // every query of the call may hold NaN, in K and in V.
 struct Mask {
   bool causal = true;
-  int window = -1;           // j > p - window; negative: off
-  int lookahead = 0;         // j <= p + lookahead
-  TokenIntegers keys;        // 0 hides the key
   bool binary_keys = false;  // a value in `keys` other than 0 and 1 is a fault
+  Segments segments = Segments::kLimit;
+  int window = -1;     // j > p - window; negative: off
+  int lookahead = 0;   // j <= p + lookahead
+  TokenIntegers keys;  // 0 hides the key
   BlockLayout blocks;
 
-  TokenIntegers starts, ends;  // of each query's keys
-  TokenIntegers query_segments, key_segments;
-  bool segment_union = false;      // a query's segment adds to its keys, instead of limiting them
   const Reach* reaches = nullptr;  // by ReachIndex; set by the backend if NeedsReaches
+  TokenIntegers starts, ends;      // of each query's keys
+  TokenIntegers query_segments, key_segments;
 };
 
 enum class QkOutput : int32_t {

@@ -57,7 +57,7 @@ AttentionAttributes::AttentionAttributes(const Node& node)
       local_window(ReadBound(node, "local_window_size")),
       window(local_window),
       lookahead(causal ? 0 : kMaxLength),
-      segment_union(ReadFlag(node, "segment_union", false)),
+      segments(static_cast<Segments>(ReadInt(node, "segment_union", 0, 0, 2))),
       zero_sink(node.Int("smooth_softmax") == 1),
       binary_key_mask(ReadFlag(node, "binary_key_mask", false)),
       exact_total(ReadFlag(node, "exact_total", false)),

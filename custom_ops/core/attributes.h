@@ -25,7 +25,7 @@ struct AttentionAttributes {
   int local_window;  // -1: off
   int window;        // as Mask has them, from all the attributes that bound it
   int lookahead;
-  bool segment_union;
+  Segments segments;
   bool zero_sink;
   bool binary_key_mask;
   bool exact_total;

@@ -51,10 +51,10 @@ class GroupQueryAttention final : public Operator {
     if (sliding_ && attributes_.local_window <= 0) {
       Reject("local_window_size must be positive when sliding_window_cache is 1, but is ", attributes_.local_window);
     }
-    if (sliding_ && (attributes_.window != attributes_.local_window || attributes_.segment_union)) {
+    if (sliding_ && (attributes_.window != attributes_.local_window || attributes_.segments == Segments::kAdd)) {
       Reject("when sliding_window_cache is 1, local_window_size (", attributes_.local_window,
              ") alone must say how far back a query sees, but ",
-             attributes_.segment_union ? "segment_union" : "left_window_size", " is set");
+             attributes_.segments == Segments::kAdd ? "segment_union" : "left_window_size", " is set");
     }
     if (attributes_.key_quant != QuantMode::kNone && cache_bits_ != 4 && cache_bits_ != 8) {
       Reject("kv_cache_bit_width must be 4 or 8 when k_quant_type is set, but is ", cache_bits_);

@@ -74,13 +74,13 @@ void DescribeKeyRanges(AttentionProblem& p, const Tensor& starts, const Tensor& 
 void DescribeSegments(AttentionProblem& p, const AttentionAttributes& attributes, const Tensor& queries,
                       const Tensor& keys) {
   ExpectBothOrNeither(queries, keys);
-  if (attributes.segment_union) Require(queries, "when segment_union is 1");
+  if (attributes.segments != Segments::kLimit) Require(queries, "when segment_union is set");
   if (!queries) return;
   ExpectType(queries, {DataType::kInt32, DataType::kInt64});
   ExpectType(keys, {queries.type});
   p.mask.query_segments = PerQuery(p, queries);
   p.mask.key_segments = PerKey(p, keys, /*may_be_shared=*/true);
-  p.mask.segment_union = attributes.segment_union;
+  p.mask.segments = attributes.segments;
 }
 
 void DescribeBias(AttentionProblem& p, const Tensor& bias, const Tensor& relative_bias, int queries, int keys) {

@@ -43,12 +43,12 @@ OA_SHARED BiasRow FindBiasRow(const AttentionProblem& p, const Sequence& s, int 
 }
 
 // What to multiply a row's exp(score - max) by, given their sum. A sum of NaN, which marks a fault, gives NaN.
-// `read(data, i)` converts an element of the data type.
-template <class Read, class Exp>
-OA_SHARED float WeightFactor(const Scoring& scoring, int head, float max, float sum, Read read, Exp exp) {
+// `math` has Exp, Divide and Read(data, i), which converts an element of the data type.
+template <class Math>
+OA_SHARED float WeightFactor(const Scoring& scoring, int head, float max, float sum, Math math) {
   if (sum == 0) return 0;
-  if (scoring.HasSink()) sum += exp((scoring.sinks ? read(scoring.sinks, head) : 0) - max);
-  return 1 / sum;
+  if (scoring.HasSink()) sum += math.Exp((scoring.sinks ? math.Read(scoring.sinks, head) : 0) - max);
+  return math.Divide(1, sum);
 }
 
 }  // namespace oa

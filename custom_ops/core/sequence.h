@@ -51,7 +51,7 @@ OA_SHARED Sequence ResolveRaggedSequence(const AttentionProblem& p, int entry) {
   s.queries = s.new_keys = end - first;
   s.query_position = s.new_position = past;
   s.keys = past + s.queries;
-  if (!p.cache.paging.table) s.origin = -first;
+  if (!p.lengths.keys) s.origin = -first;
   return s;
 }
 

@@ -11,6 +11,13 @@
 #define OA_SHARED inline __attribute__((always_inline))
 #endif
 
+// Before a loop that is rarely run, and would swell a GPU kernel.
+#if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
+#define OA_ROLLED _Pragma("unroll 1")
+#else
+#define OA_ROLLED
+#endif
+
 namespace oa {
 
 // Numbered as ONNX numbers them.

@@ -49,32 +49,41 @@ OA_SHARED bool SeesKey(const Mask& mask, const Sequence& s, int entry, int query
 // Of two queries, or groups of them: the keys that either may see, and those that both do.
 OA_SHARED Reach Combine(const Reach& a, const Reach& b) { return {Hull(a.some, b.some), Overlap(a.all, b.all)}; }
 
-// Of the real queries [first, last]. A caller that shares the work gives each part every `step`-th one.
-OA_SHARED Reach ReachOfQueries(const AttentionProblem& p, const Sequence& s, int entry, int first, int last,
-                               int step = 1) {
-  if (!p.mask.reaches) {
-    const KeyRange low = Band(p.mask, s.query_position + first, s.keys);
-    const KeyRange high = Band(p.mask, s.query_position + last, s.keys);
-    return {{low.begin, high.end}, {high.begin, low.end}};
-  }
+// Of the queries [first, last], where there are no Mask::reaches.
+OA_SHARED Reach BandOfQueries(const AttentionProblem& p, const Sequence& s, int first, int last) {
+  const KeyRange low = Band(p.mask, s.query_position + first, s.keys);
+  const KeyRange high = Band(p.mask, s.query_position + last, s.keys);
+  return {{low.begin, high.end}, {high.begin, low.end}};
+}
+
+// Of every `step`-th of the real queries [first, last], from Mask::reaches.
+OA_SHARED Reach CombineReaches(const AttentionProblem& p, const Sequence& s, int entry, int first, int last, int step) {
   Reach reach = {NoKeys(), {0, kMaxLength}};
-  for (int query = first; query <= last; query += step) reach = Combine(reach, ReachOf(p, s, entry, query));
+  OA_ROLLED
+  for (int query = first; query <= last; query += step)
+    reach = Combine(reach, p.mask.reaches[ReachIndex(p, s, entry, query)]);
   return reach;
+}
+
+OA_SHARED Reach ReachOfQueries(const AttentionProblem& p, const Sequence& s, int entry, int first, int last) {
+  return p.mask.reaches ? CombineReaches(p, s, entry, first, last, 1) : BandOfQueries(p, s, first, last);
 }
 
 // No query of the entry sees a key before this one, so those may be unmapped, or hold NaN.
 OA_SHARED int FirstNeededKey(const AttentionProblem& p, const Sequence& s) {
-  return p.mask.segment_union ? 0 : Band(p.mask, s.query_position, s.keys).begin;
+  if (p.mask.segments == Segments::kAdd) return 0;
+  const bool hides_all = p.mask.window == 0 && p.mask.lookahead == 0 && p.mask.segments == Segments::kLimit;
+  return hides_all ? s.keys : Band(p.mask, s.query_position, s.keys).begin;
 }
 
 // The most keys that a band leaves to `queries` neighbouring queries.
 OA_SHARED int WidestBand(const AttentionProblem& p, int queries) {
-  if (p.mask.window < 0 || p.mask.segment_union) return p.lengths.total;
+  if (p.mask.window < 0 || p.mask.segments != Segments::kLimit) return p.lengths.total;
   return Min(p.mask.window + p.mask.lookahead + queries, p.lengths.total);
 }
 
 // The lowest and highest segment id among kSummaryKeys keys, which spares FindSegment a look at most of them.
-inline constexpr int kSummaryKeys = 64;
+inline constexpr int kSummaryKeys = 32;
 struct alignas(16) SegmentSummary {
   int64_t low, high;
 };
@@ -89,27 +98,32 @@ OA_SHARED SegmentSummary SummariseSegments(const Mask& mask, const Sequence& s, 
   return summary;
 }
 
-// The keys of segment `id`. `summaries` are the entry's.
-OA_SHARED Reach FindSegment(const Mask& mask, const Sequence& s, int entry, const SegmentSummary* summaries,
-                            int64_t id) {
+// Keys that have some segment id.
+struct Occurrences {
   KeyRange hull = NoKeys();
   int count = 0;
-  for (int first = 0; first < s.keys; first += kSummaryKeys) {
+
+  OA_SHARED void Add(const Occurrences& more) { hull = Hull(hull, more.hull), count += more.count; }
+  OA_SHARED Reach AsReach() const { return {hull, count == hull.end - hull.begin ? hull : NoKeys()}; }
+};
+
+// Looks under every `step`-th of the entry's summaries, from number `part` on.
+OA_SHARED Occurrences FindSegment(const Mask& mask, const Sequence& s, int entry, const SegmentSummary* summaries,
+                                  int64_t id, int part = 0, int step = 1) {
+  Occurrences found;
+  for (int first = part * kSummaryKeys; first < s.keys; first += step * kSummaryKeys) {
     const SegmentSummary summary = summaries[first / kSummaryKeys];
     if (id < summary.low || id > summary.high) continue;
     const int end = Min(first + kSummaryKeys, s.keys);
     if (summary.low == summary.high) {
-      hull = {Min(hull.begin, first), end};
-      count += end - first;
+      found.Add({{first, end}, end - first});
       continue;
     }
     for (int key = first; key < end; ++key) {
-      if (mask.key_segments.At(entry, s.first_token + key) != id) continue;
-      hull = {Min(hull.begin, key), key + 1};
-      ++count;
+      if (mask.key_segments.At(entry, s.first_token + key) == id) found.Add({{key, key + 1}, 1});
     }
   }
-  return {hull, count == hull.end - hull.begin ? hull : NoKeys()};
+  return found;
 }
 
 // The first key of the entry whose column is at least `column`.
@@ -125,8 +139,8 @@ OA_SHARED int FirstKeyFrom(const Columns& columns, const Sequence& s, int column
   return low;
 }
 
-// `segment` is FindSegment's answer for the query's own id; without segments it is not read.
-OA_SHARED Reach ResolveReach(const AttentionProblem& p, const Sequence& s, int entry, int query, const Reach& segment) {
+// `segment` is the keys that have the query's own id; without segments it is not read.
+OA_SHARED Reach ResolveReach(const AttentionProblem& p, const Sequence& s, int entry, int query, Reach segment) {
   const Mask& mask = p.mask;
   const int token = s.first_token + query;
   KeyRange band = Band(mask, p.columns.data ? p.columns.At(token) : s.query_position + query, kMaxLength);
@@ -135,10 +149,12 @@ OA_SHARED Reach ResolveReach(const AttentionProblem& p, const Sequence& s, int e
   };
   if (mask.starts) band.begin = Max(band.begin, bound(mask.starts));
   if (mask.ends) band.end = Min(band.end, bound(mask.ends));
-  band = Overlap({FirstKeyFrom(p.columns, s, band.begin), FirstKeyFrom(p.columns, s, band.end)}, {0, s.keys});
+  const KeyRange ahead = {FirstKeyFrom(p.columns, s, band.begin), s.keys};
+  band = Overlap(ahead, {0, FirstKeyFrom(p.columns, s, band.end)});
 
   if (!mask.query_segments) return {band, band};
-  if (!mask.segment_union) return {Overlap(band, segment.some), Overlap(band, segment.all)};
+  if (mask.segments == Segments::kLimit) return {Overlap(band, segment.some), Overlap(band, segment.all)};
+  if (mask.segments == Segments::kAddAhead) segment = {Overlap(ahead, segment.some), Overlap(ahead, segment.all)};
   const bool joins = band.Empty() || (segment.all.begin <= band.end && band.begin <= segment.all.end);
   return {Hull(band, segment.some), joins ? Hull(band, segment.all) : band};
 }

@@ -67,6 +67,8 @@ void* Kernel::ContextCall::Output(int slot, const Shape& shape) {
   if (!value) Fail("ONNX Runtime gave no tensor for ", kernel_.schema_.outputs[slot].name);
   void* data = nullptr;
   api_.Check(api_.GetTensorMutableData(value, &data));
+  // A plugin provider's allocator can only fail by giving null, which ONNX Runtime passes on.
+  if (!data && shape.Elements()) Fail("out of memory for ", kernel_.schema_.outputs[slot].name, " of shape ", shape);
   return data;
 }
 

@@ -206,6 +206,7 @@ MASK_CASES = [
     *cross("image_windows", ENCODER, segments="runs", mask_type=np.int32, head_size=80, shared_masks=True),
     *cross("segments_with_gaps", ENCODER, CHUNK, DECODE, segments="scattered", smoke=(CHUNK,)),
     *cross("image_blocks", PROMPT, CHUNK, DRAFT, segments="images", window=40, mask="left"),
+    *cross("image_blocks_in_a_window", PROMPT, CHUNK, segments="images", window=40, window_bounds_images=True),
     *cross("image_blocks_with_gaps", PROMPT, DRAFT, segments="scattered_images", window=9, smoke=(DRAFT,)),
     *cross("segments_weights_out", DRAFT, segments="scattered", qk_output=2),
     *cross("segments_int8", CHUNK, DECODE, segments="images", window=30, quantised="int8"),

@@ -123,6 +123,7 @@ class Attention(Case):
     right: int | None = None
     ranges: str | None = None  # prefix, chunks, random, starts
     segments: str | None = None  # runs, scattered; images, scattered_images: they add to the visible keys
+    window_bounds_images: bool = False
     shared_masks: bool = False  # ranges and segments broadcast over the batch
     qkv_bias: bool = False
     softcap: float | None = None
@@ -203,7 +204,7 @@ class Attention(Case):
             "local_window_size": None if self.window == -1 else self.window,
             "left_window_size": self.left,
             "right_window_size": self.right,
-            "segment_union": 1 if "images" in (self.segments or "") else None,
+            "segment_union": 1 + self.window_bounds_images if "images" in (self.segments or "") else None,
             "sliding_window_cache": 1 if self.cache.startswith("sliding") else None,
             "do_rotary": None if self.rotary is None else 1,
             "rotary_interleaved": 1 if self.interleaved else None,
@@ -405,7 +406,7 @@ def _poison_unseen(call):
     caches = [x[CACHE_INPUT[name]] for name in OUTPUTS[call.op][1:3] if CACHE_INPUT[name] in x]
     caches = [cache if call.op == PAGED else cache.swapaxes(1, 2) for cache in caches]  # [block, row, head, channel]
     # A key that only ranges or segments hide must be a number, and segments that add keys undo the window.
-    undone = ("local_window_size", "left_window_size") if call.attributes.get("segment_union") else ()
+    undone = ("local_window_size", "left_window_size") if call.attributes.get("segment_union") == 1 else ()
     call = call.with_inputs(key_starts=None, key_ends=None, query_segments=None)
     call = call.with_attributes(**dict.fromkeys(undone))
     needed = np.zeros(caches[0].shape[:3], bool) if caches else None

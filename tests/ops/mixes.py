@@ -123,6 +123,7 @@ def _mask_options(dice, case):
         right=dice.maybe(0.3, dice.length(150)),
         ranges=dice.maybe(0.3, "prefix", "starts", "chunks", "random"),
         segments=dice.maybe(0.4, "runs", "scattered", "images", "scattered_images"),
+        window_bounds_images=dice.chance(0.5),
         shared_masks=dice.chance(0.3),
         bias=dice.maybe(0.4, "random", "relative"),
         bias_broadcast=dice.pick("", "b", "h", "q", "bhq"),

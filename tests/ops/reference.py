@@ -148,26 +148,27 @@ def visibility(call, entry):
     heads = call.attributes["num_heads"]
     position = entry.query_position + np.arange(entry.queries)[:, None]
     key = np.arange(entry.keys)
-    visible = np.ones((entry.queries, entry.keys), bool)
+    after, before = np.ones((2, entry.queries, entry.keys), bool)  # the lower bounds, and the upper ones
     if call.attributes.get("is_causal" if call.op == PAGED else "causal", 1):
-        visible &= key <= position
+        before &= key <= position
     if (window := call.attributes.get("local_window_size", -1)) >= 0:
-        visible &= key > position - window
+        after &= key > position - window
     if (left := call.attributes.get("left_window_size", -1)) >= 0:
-        visible &= key >= position - left
+        after &= key >= position - left
     if (right := call.attributes.get("right_window_size", -1)) >= 0:
-        visible &= key <= position + right
+        before &= key <= position + right
 
     def own(name, count):
         return call.inputs[name][entry.index % len(call.inputs[name]), :count]
 
     if "key_starts" in call.inputs:
-        visible &= key >= own("key_starts", entry.queries)[:, None]
+        after &= key >= own("key_starts", entry.queries)[:, None]
     if "key_ends" in call.inputs:
-        visible &= key < own("key_ends", entry.queries)[:, None]
+        before &= key < own("key_ends", entry.queries)[:, None]
+    visible = after & before
     if "query_segments" in call.inputs:
         same = own("query_segments", entry.queries)[:, None] == own("key_segments", entry.keys)
-        visible = visible | same if call.attributes.get("segment_union") else visible & same
+        visible = (visible & same, visible | same, after & (before | same))[call.attributes.get("segment_union", 0)]
     if "key_mask" in call.inputs:
         visible &= call.inputs["key_mask"][entry.index, : entry.keys] != 0
     if call.op != SPARSE:

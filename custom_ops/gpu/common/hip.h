@@ -55,12 +55,6 @@ OA_DEVICE uint32_t PackHalves(float low, float high) {
   return round(low) | round(high) << 16;
 }
 
-OA_DEVICE uint32_t PackBFloat16s(float low, float high) {
-  const auto round = [](float value) -> uint32_t {
-    const uint32_t bits = __float_as_uint(value);
-    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  };
-  return round(low) | round(high) << 16;
-}
+OA_DEVICE uint32_t PackBFloat16s(float low, float high) { return RoundToBFloat16(low) | RoundToBFloat16(high) << 16; }
 
 }  // namespace oa::gpu

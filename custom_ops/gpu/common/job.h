@@ -1,7 +1,8 @@
 // An attention problem as the kernels receive it: cut into tiles, with its scratch memory and its alignments.
 #pragma once
 
-#include "core/sequence.h"
+#include "core/host.h"
+#include "core/visibility.h"
 #include "gpu/common/divisor.h"
 #include "gpu/runtime/device.h"
 
@@ -43,13 +44,19 @@ struct Partials {
   int width;
 };
 
+// A span of key_mask.
+struct alignas(16) KeyBits {
+  uint64_t unmasked;
+  uint64_t bad;  // see IsBadMaskValue
+};
+
 struct Job {
   AttentionProblem problem;
   Tiling tiling;
   Partials partials;
   Divisor by_group, by_block_size;
 
-  uint64_t* key_bits;      // key_mask with a word for each span, [batch, spans]; null: read key_mask itself
+  KeyBits* key_bits;       // [batch, spans]; null: read key_mask itself
   int* next_item;          // the counter of a persistent kernel, which starts at 0
   void* prepared_queries;  // where Prepare leaves Q, normed and rotated, [token, head, channel]; null: it does not
   bool appends;            // the attention kernel appends the new keys itself
@@ -66,32 +73,44 @@ struct Job {
 
   OA_SHARED bool TransformsQueries() const { return problem.rotation.width || problem.query_norm.weight; }
   OA_SHARED int Spans() const { return CeilDiv(problem.lengths.total, kSpan); }
-  OA_SHARED bool Ragged() const { return problem.lengths.first_tokens != nullptr; }
-  OA_SHARED int64_t Tokens(int per_entry) const {
-    return Ragged() ? problem.lengths.tokens : int64_t{problem.batch} * per_entry;
-  }
+  OA_SHARED bool Ragged() const { return problem.Ragged(); }
+  OA_SHARED int64_t Tokens(int per_entry) const { return problem.Tokens(per_entry); }
+  // A token that belongs to no valid entry must come out as NaN. Appending sees to that on the way.
+  OA_SHARED bool LeavesStrayTokens() const { return Ragged() && problem.cache.is_input; }
 };
 
 // A kernel that can run a job, with what the scheduler must know about it.
 struct AttentionKernel {
+  const char* name = nullptr;
   void (*launch)(const Job& job, const Queue& queue) = nullptr;  // null: this family cannot run the job
   int rows = 0;
   int resident = 1;  // blocks on a multiprocessor
   bool persistent = false;
+  bool needs_key_bits = false;
   bool can_append = false;
   bool transforms_queries = true;  // false: this job's Q must come normed and rotated
   // One block on each multiprocessor is enough to reach the memory's bandwidth, and more would only add splits.
   bool streams_alone = false;
+  bool adds_projection_bias = false;
+  bool poisons_stray_tokens = false;   // see Job::LeavesStrayTokens
+  const char* slow_because = nullptr;  // if it stands in for a much faster one
 };
 
 // `rows` is how many rows an entry has, on average.
 AttentionKernel ChoosePortableKernel(const Job& job);
 AttentionKernel ChooseSm80Kernel(const Job& job, const Device& device, int64_t rows);
-AttentionKernel ChooseSm90Kernel(const Job& job);
+AttentionKernel ChooseSm90Kernel(const Job& job, const Device& device, int64_t rows);
 
+template <class T>
+T* Allocate(Scratch& scratch, int64_t count) {
+  return static_cast<T*>(scratch.Allocate(sizeof(T) * count));
+}
+
+// For Mask::reaches.
+const Reach* ResolveReaches(const Job& job, const Queue& queue, Scratch& scratch);
 void CopyCache(const CacheCopy& copy, const AttentionProblem& problem, const Queue& queue);
 // Appends the new keys unless the attention kernel does, and fills `key_bits`, `next_item` and `prepared_queries`.
-void Prepare(const Job& job, const Queue& queue);
+void Prepare(const Job& job, const Queue& queue, bool poisons_stray_tokens);
 // Fills `to`, which is contiguous and of the data type, from the job's quantised cache.
 void DequantiseCache(const Job& job, const KvCache& to, const Queue& queue);
 void MergeSplits(const Job& job, const Queue& queue);

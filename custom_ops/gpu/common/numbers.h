@@ -46,6 +46,20 @@ OA_DEVICE T FromFloat(float value) {
   }
 }
 
+// The arithmetic that core's formulas ask for.
+template <class T>
+struct DeviceMath {
+  static OA_DEVICE float Of(float x) { return x; }
+  static OA_DEVICE float MulAdd(float a, float b, float c) { return fmaf(a, b, c); }
+  static OA_DEVICE float Divide(float a, float b) { return __fdividef(a, b); }
+  static OA_DEVICE float Exp(float x) { return __expf(x); }
+  static OA_DEVICE float Read(const void* data, int64_t i) { return ToFloat(static_cast<const T*>(data)[i]); }
+};
+
+struct PreciseTanh {
+  OA_DEVICE float operator()(float x) const { return tanhf(x); }
+};
+
 // Over each aligned group of `lanes`, a power of two.
 OA_DEVICE float SumOverLanes(float value, int lanes) {
   for (int distance = lanes / 2; distance; distance /= 2) value += ShuffleXor(value, distance);
@@ -113,6 +127,14 @@ OA_DEVICE Chunk LoadChunk(const T* from, int count, bool whole) {
     for (int i = 0; i < kChunk; ++i) chunk.values[i] = vector[i];
   }
   return chunk;
+}
+
+// LoadChunk without the conversion, so that nothing waits for a whole chunk until it is used.
+template <bool kWhole, class T>
+OA_DEVICE VectorOf<T, kChunk> FetchChunk(const T* from, int count) {
+  VectorOf<T, kChunk> vector = {};
+  if (count > 0) vector = kWhole ? VectorOf<T, kChunk>::Load(from) : ToVector<T>(LoadChunk(from, count, false).values);
+  return vector;
 }
 
 template <class T>

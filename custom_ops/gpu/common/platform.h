@@ -3,7 +3,21 @@
 
 #include <cstdint>
 
+#ifdef OA_HIP
+#include <hip/hip_runtime.h>
+#endif
+
 #define OA_DEVICE __device__ __forceinline__
+
+namespace oa::gpu {
+
+// For a GPU that has no instruction for it.
+OA_DEVICE uint32_t RoundToBFloat16(float value) {
+  const uint32_t bits = __float_as_uint(value);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+}  // namespace oa::gpu
 
 #ifdef OA_HIP
 #include "gpu/common/hip.h"
@@ -56,14 +70,24 @@ OA_DEVICE float HalfBitsToFloat(uint16_t bits) {
 // Two values, rounded to nearest even, `low` in the low half.
 OA_DEVICE uint32_t PackHalves(float low, float high) {
   uint32_t bits;
+#if __CUDA_ARCH__ >= 800
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+#else
+  asm("{ .reg .f16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b}; }"
+      : "=r"(bits)
+      : "f"(low), "f"(high));
+#endif
   return bits;
 }
 
 OA_DEVICE uint32_t PackBFloat16s(float low, float high) {
+#if __CUDA_ARCH__ >= 800
   uint32_t bits;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
   return bits;
+#else
+  return RoundToBFloat16(low) | RoundToBFloat16(high) << 16;
+#endif
 }
 
 }  // namespace oa::gpu

@@ -84,9 +84,14 @@ OA_DEVICE void StoreQuantised(const Job& job, char* row, int channel, int channe
   }
 }
 
+// Of new key number `token` of an entry; negative if its position is outside the rotary tables.
+OA_DEVICE int64_t KeyTableRow(const AttentionProblem& p, const Sequence& s, int entry, int token) {
+  return p.rotation.width ? p.rotation.Row(entry, s.first_token + token, s.new_position + token) : 0;
+}
+
 // A key whose position is outside the rotary tables is NaN, which codes cannot hold. So whoever reads them asks this.
 OA_DEVICE bool LacksPosition(const AttentionProblem& p, const Sequence& s, int entry, int token) {
-  return p.rotation.width && p.rotation.Row(entry, s.first_token + token, s.new_position + token) < 0;
+  return KeyTableRow(p, s, entry, token) < 0;
 }
 
 // Of the new keys of an entry, those that one of `threads` looks at.

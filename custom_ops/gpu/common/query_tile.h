@@ -1,10 +1,19 @@
 // The rows that a work item computes, and how a finished row is normalised.
 #pragma once
 
+#include "core/scoring.h"
 #include "gpu/common/job.h"
 #include "gpu/common/numbers.h"
 
 namespace oa::gpu {
+
+OA_DEVICE int ShuffleXor(int value, int distance) {
+  return static_cast<int>(__float_as_uint(ShuffleXor(__uint_as_float(value), distance)));
+}
+
+OA_DEVICE KeyRange ShuffleXor(KeyRange keys, int distance) {
+  return {ShuffleXor(keys.begin, distance), ShuffleXor(keys.end, distance)};
+}
 
 // The last entry whose `start(entry)` is at most `value`, if `start` rises; some entry in any case.
 template <class Start>
@@ -15,6 +24,19 @@ OA_DEVICE int FindEntry(int batch, int64_t value, Start start) {
     const bool reached = start(middle) <= value;
     low = reached ? middle : low;
     high = reached ? high : middle;
+  }
+  return low;
+}
+
+// The same, for a whole wave, whose lanes look at once: each step waits for memory.
+template <class Start>
+OA_DEVICE int FindEntryTogether(int batch, int64_t value, Start start) {
+  int low = 0;
+  for (int count = batch; count > 1;) {
+    const int step = CeilDiv(count, int{kWaveSize}), offset = threadIdx.x % kWaveSize * step;
+    const int skipped = (__popcll(Ballot(offset < count && start(low + offset) <= value) | 1) - 1) * step;
+    low += skipped;
+    count = Min(step, count - skipped);
   }
   return low;
 }
@@ -54,6 +76,14 @@ struct QueryTile {
     return static_cast<T*>(p.output.data) + p.output.Offset(entry, Token(row), row.head);
   }
 
+  // A row that is not real gets that of one that is, if the tile has any.
+  OA_DEVICE int NearestQuery(const TileRow& row) const { return Max(Min(row.query, last_query), first_query); }
+
+  // Only for a real row.
+  OA_DEVICE BiasRow Bias(const AttentionProblem& p, const TileRow& row) const {
+    return FindBiasRow(p, sequence, entry, row.head, row.query);
+  }
+
   OA_DEVICE int64_t PartialIndex(const Job& job, const TileRow& row) const {
     const int64_t token = job.Ragged() ? Token(row) : int64_t{entry} * job.problem.query_length + row.query;
     return (token * job.problem.heads + row.head) * job.tiling.splits + split;
@@ -78,6 +108,7 @@ OA_DEVICE ItemPlace PlaceItem(const Tiling& tiling, int item) {
           item % tiling.by_splits};
 }
 
+template <bool kWholeWave = false>
 OA_DEVICE QueryTile FindTile(const Job& job, ItemPlace place) {
   const AttentionProblem& p = job.problem;
   const Tiling& tiling = job.tiling;
@@ -86,7 +117,8 @@ OA_DEVICE QueryTile FindTile(const Job& job, ItemPlace place) {
       const unsigned token = Min(Max(p.lengths.first_tokens[entry], 0), p.lengths.tokens);
       return static_cast<int>(token * tiling.pack / tiling.rows) + entry;
     };
-    place.entry = FindEntry(p.batch, place.index, first_tile);
+    place.entry =
+        kWholeWave ? FindEntryTogether(p.batch, place.index, first_tile) : FindEntry(p.batch, place.index, first_tile);
     place.index -= first_tile(place.entry);
   }
   QueryTile tile;
@@ -110,15 +142,10 @@ OA_DEVICE Partials::Softmax FinalSoftmax(const TileRow& row, float max, float su
   return {row.real ? max : -INFINITY, faulty ? NAN : row.real ? sum : 0};
 }
 
-// What to multiply a row's weighted sum of values by. A sum of NaN, which marks a fault, gives NaN.
+// WeightFactor (core/scoring.h) in the data type T.
 template <class T>
 OA_DEVICE float Normaliser(const AttentionProblem& p, int head, Partials::Softmax softmax) {
-  if (softmax.sum == 0) return 0;
-  float sink_weight = 0;
-  if (p.sinks || p.zero_sink) {
-    sink_weight = expf((p.sinks ? ToFloat(static_cast<const T*>(p.sinks)[head]) : 0) - softmax.max);
-  }
-  return __fdividef(1, softmax.sum + sink_weight);
+  return WeightFactor<DeviceMath<T>>(p.scoring, head, softmax.max, softmax.sum, {});
 }
 
 // The maximum to subtract from scores: while a row has seen only -inf, subtracting that would give NaN.

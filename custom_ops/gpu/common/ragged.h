@@ -18,7 +18,7 @@ OA_DEVICE TokenOwner FindOwner(const AttentionProblem& p, int token) {
   const int32_t* first = p.lengths.first_tokens;
   int entry = Min(token, p.batch - 1);
   Sequence s = ResolveRaggedSequence(p, entry);
-  if (OA_RARELY(token < s.first_token || token >= s.first_token + s.new_keys)) {
+  if (OA_RARELY((!TokenOwner{entry, s, token - s.first_token}.HasKey()))) {
     entry = FindEntry(p.batch, token, [&](int candidate) { return first[candidate]; });
     s = ResolveRaggedSequence(p, entry);
   }
@@ -36,6 +36,22 @@ OA_DEVICE void PoisonToken(const Job& job, int token, int first_head, int heads,
 #pragma unroll 1
   for (int i = lanes.index; splits > 1 && i < heads * splits; i += lanes.count) {
     job.partials.softmax[(int64_t{token} * p.heads + first_head) * splits + i] = {0, NAN};
+  }
+}
+
+// For one whole wave, in a ragged batch.
+template <class T>
+OA_DEVICE void PoisonTokensOfBadEntries(const Job& job) {
+  const AttentionProblem& p = job.problem;
+  const int lane = threadIdx.x % kWaveSize;
+  bool bad = p.lengths.first_tokens[0] != 0 || p.lengths.first_tokens[p.batch] != p.lengths.tokens;
+  for (int entry = lane; entry < p.batch; entry += kWaveSize) {
+    bad |= ResolveRaggedSequence(p, entry).fault != SequenceFault::kNone;
+  }
+  if (!OA_RARELY(Ballot(bad))) return;
+#pragma unroll 1
+  for (int token = lane; token < p.lengths.tokens; token += kWaveSize) {
+    if (!FindOwner(p, token).HasKey()) PoisonToken<T>(job, token, 0, p.heads, {1, 0});
   }
 }
 

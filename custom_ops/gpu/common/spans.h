@@ -33,12 +33,23 @@ OA_DEVICE int FirstSpanFrom(const Tiling& tiling, int split, int key) {
   return (key / kSpan + tiling.splits - 1 - split) / tiling.by_splits * tiling.splits + split;
 }
 
+// Of all the tile's real queries together. The whole wave must ask.
+OA_DEVICE Reach ReachOfTile(const AttentionProblem& p, const QueryTile& tile) {
+  if (!OA_RARELY(p.mask.reaches)) return BandOfQueries(p, tile.sequence, tile.first_query, tile.last_query);
+  Reach reach = CombineReaches(p, tile.sequence, tile.entry, tile.first_query + threadIdx.x % kWaveSize,
+                               tile.last_query, kWaveSize);
+#pragma unroll 1
+  for (int distance = kWaveSize / 2; distance; distance /= 2) {
+    reach = Combine(reach, {ShuffleXor(reach.some, distance), ShuffleXor(reach.all, distance)});
+  }
+  return reach;
+}
+
+// The whole wave must ask.
 OA_DEVICE SpanRun SpansOf(const Job& job, const QueryTile& tile) {
-  const Mask& mask = job.problem.mask;
   const int splits = job.tiling.splits;
-  const int begin = VisibleKeys(mask, tile.sequence, tile.first_query).begin;
-  const int end = VisibleKeys(mask, tile.sequence, tile.last_query).end;
-  if (tile.last_query < tile.first_query || end <= begin || mask.window == 0) return {0, splits, 0};
+  const auto [begin, end] = ReachOfTile(job.problem, tile).some;
+  if (tile.last_query < tile.first_query || end <= begin) return {0, splits, 0};
   const int first = FirstSpanFrom(job.tiling, tile.split, begin);
   return {first, splits, Max(CeilDiv(end, kSpan) - first + splits - 1, 0) / job.tiling.by_splits};
 }
@@ -49,7 +60,7 @@ struct SpanTable {
   uint64_t live[kRoundSpans];
   int pages[kRoundSpans][kRuns];  // only for a paged cache
   bool masked[kRoundSpans];       // some row of the tile does not see some key
-  int faulty;                     // the tile met a bad layout or page; cleared by the kernel
+  int faulty;                     // the tile met a bad layout, page or key_mask; cleared by the kernel
   // Only for a block layout, and left unallocated otherwise: the keys listed for each block row of the tile.
   uint64_t listed[kMaxBlockRows][kRoundSpans];
 
@@ -90,13 +101,44 @@ OA_DEVICE int BlockRow(const Job& job, const QueryTile& tile, int query) {
   return (tile.sequence.query_position + query) / job.by_block_size;
 }
 
+OA_DEVICE KeyBits KeyBitsOf(const Job& job, const QueryTile& tile, int first_key) {
+  return job.key_bits[int64_t{tile.entry} * job.Spans() + first_key / kSpan];
+}
+
+// The keys of a span that are real numbers, as far as the lengths and Job::key_bits say. That includes keys that only
+// other tiles see, which spares most tiles the clearing.
+OA_DEVICE uint64_t LiveKeys(const Job& job, const QueryTile& tile, int first_key) {
+  const uint64_t live = RangeBits({FirstNeededKey(job.problem, tile.sequence), tile.sequence.keys}, first_key);
+  return job.key_bits ? live & KeyBitsOf(job, tile, first_key).unmasked : live;
+}
+
+// Those of a span's `live` keys that a row with this Reach sees. `kGaps` only leaves out code.
+template <bool kGaps = true>
+OA_DEVICE uint64_t ReachBits(const Job& job, const QueryTile& tile, int row, const Reach& reach, int first_key,
+                             uint64_t live) {
+  const Mask& mask = job.problem.mask;
+  live &= RangeBits(reach.some, first_key);
+  if (!kGaps || !OA_RARELY(mask.query_segments && Ballot(reach.HasGaps()))) return live;
+  const int query = tile.NearestQuery(tile.Row(job, row));
+#pragma unroll 1
+  for (int i = 0; i < kSpan; ++i) {
+    if (live >> i & 1 && !SeesKey(mask, tile.sequence, tile.entry, query, reach, first_key + i))
+      live ^= uint64_t{1} << i;
+  }
+  return live;
+}
+
 // The keys of a span that a row of the tile sees. `listed(i)` gives SpanTable::listed for the tile's block row i.
-template <class Listed>
+// The whole wave must ask. `kReaches` only leaves out code.
+template <bool kReaches = true, class Listed>
 OA_DEVICE uint64_t VisibleBits(const Job& job, const QueryTile& tile, int row, int first_key, uint64_t live,
                                Listed listed) {
-  const int query = Min(tile.Row(job, row).query, Max(tile.last_query, tile.first_query));
-  if (job.problem.mask.blocks.rows) live &= listed(BlockRow(job, tile, query) - BlockRow(job, tile, tile.first_query));
-  return live & RangeBits(VisibleKeys(job.problem.mask, tile.sequence, query), first_key);
+  const AttentionProblem& p = job.problem;
+  const int query = tile.NearestQuery(tile.Row(job, row));
+  if (p.mask.blocks.rows) live &= listed(BlockRow(job, tile, query) - BlockRow(job, tile, tile.first_query));
+  if (kReaches && OA_RARELY(p.mask.reaches))
+    return ReachBits(job, tile, row, ReachOf(p, tile.sequence, tile.entry, query), first_key, live);
+  return live & RangeBits(Band(p.mask, tile.sequence.query_position + query, tile.sequence.keys), first_key);
 }
 
 // The whole waves that scan together.
@@ -118,8 +160,9 @@ struct Scanner {
     if (OA_RARELY(p.mask.blocks.rows && run.count > 0)) ReadLayout(run);
     if (reads_mask || p.mask.blocks.rows) sync();
 
+    const KeyRange seen_by_all = ReachOfTile(p, tile).all;
 #pragma unroll 1
-    for (int i = thread; i < run.InRound(); i += threads) FinishSpan(i, run.FirstKey(i), reads_mask);
+    for (int i = thread; i < run.InRound(); i += threads) FinishSpan(i, run.FirstKey(i), seen_by_all, reads_mask);
     if (OA_RARELY(p.cache.paging.slots)) CheckSlots();
     sync();
   }
@@ -130,7 +173,7 @@ struct Scanner {
 
  private:
   OA_DEVICE void ReadKeyMask(const SpanRun& run) const {
-    const Integers& mask = job.problem.mask.keys;
+    const Integers& mask = job.problem.mask.keys.values;
     if (mask.type == DataType::kInt64) return ReadKeyMask(run, static_cast<const int64_t*>(mask.data));
     if (mask.type == DataType::kInt32) return ReadKeyMask(run, static_cast<const int32_t*>(mask.data));
     ReadKeyMask(run, static_cast<const uint8_t*>(mask.data));
@@ -141,7 +184,7 @@ struct Scanner {
   OA_DEVICE void ReadKeyMask(const SpanRun& run, const Flag* mask) const {
     constexpr int kInFlight = 16;
     const unsigned keys = run.InRound() * kSpan;
-    mask += tile.entry * job.problem.mask.keys_stride;
+    mask += tile.entry * job.problem.mask.keys.batch_stride + tile.sequence.first_token;
 #pragma unroll 1
     for (unsigned base = thread; base < keys; base += kInFlight * threads) {
       Flag flags[kInFlight];
@@ -154,6 +197,7 @@ struct Scanner {
       for (int j = 0; j < kInFlight; ++j) {
         const unsigned i = base + j * threads;
         const WaveMask bits = Ballot(flags[j] != 0);
+        if (OA_RARELY(IsBadMaskValue(job.problem.mask, flags[j]))) table.faulty = 1;
         if (i < keys && i % kWaveSize == 0) reinterpret_cast<WaveMask*>(table.live)[i / kWaveSize] = bits;
       }
     }
@@ -194,15 +238,13 @@ struct Scanner {
     }
   }
 
-  OA_DEVICE void FinishSpan(int i, int first_key, bool read_mask) const {
+  OA_DEVICE void FinishSpan(int i, int first_key, KeyRange common, bool read_mask) const {
     const AttentionProblem& p = job.problem;
     const Sequence& s = tile.sequence;
-    // Keys that only other tiles see are real numbers too. Leaving them live spares most tiles the clearing.
-    uint64_t live = RangeBits({VisibleKeys(p.mask, s, 0).begin, s.keys}, first_key);
-    uint64_t seen_by_all = RangeBits(
-        {VisibleKeys(p.mask, s, tile.last_query).begin, VisibleKeys(p.mask, s, tile.first_query).end}, first_key);
+    uint64_t live = LiveKeys(job, tile, first_key);
+    uint64_t seen_by_all = RangeBits(common, first_key);
     if (read_mask) live &= table.live[i];
-    if (job.key_bits) live &= job.key_bits[int64_t{tile.entry} * job.Spans() + first_key / kSpan];
+    if (job.key_bits && OA_RARELY(KeyBitsOf(job, tile, first_key).bad)) table.faulty = 1;
     if (OA_RARELY(p.mask.blocks.rows)) {
       uint64_t seen_by_any = 0;
 #pragma unroll 1

@@ -187,8 +187,7 @@ struct NewToken {
 // Of new key number `token` of an entry.
 OA_DEVICE NewToken PlaceToken(const AttentionProblem& p, const Sequence& s, int entry, int token, bool active) {
   if (!active) return {entry, 0, {-1, 0}, 0};
-  return {entry, s.first_token + token, FindNewSlot(p.cache, s, entry, token),
-          p.rotation.width ? p.rotation.Row(entry, s.first_token + token, s.new_position + token) : 0};
+  return {entry, s.first_token + token, FindNewSlot(p.cache, s, entry, token), KeyTableRow(p, s, entry, token)};
 }
 
 template <class T, bool kQuantised>

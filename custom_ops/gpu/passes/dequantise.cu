@@ -36,7 +36,7 @@ OA_DEVICE void DequantiseRows(const Arguments& arguments, const Rows& rows, bool
       const CacheSlot slot = FindSlot(cache, rows.sequence, rows.entry, key);
       Chunk chunk = {NAN};
       const int token = key - rows.sequence.new_position;
-      if (slot.block >= 0 && (token < 0 || !LacksPosition(job.problem, rows.sequence, rows.entry, token)))
+      if (slot.block >= 0 && (values || token < 0 || !LacksPosition(job.problem, rows.sequence, rows.entry, token)))
         chunk = LoadQuantised(job, from.Row(slot.block, rows.head, slot.row), channel, channels, scales);
       T* row = reinterpret_cast<T*>(to.Row(rows.entry, rows.head, key - rows.sequence.origin));
       StoreChunk(row + channel, channels - channel, channels % kChunk == 0, chunk);
@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kThreads) DequantiseKernel(const OA_GRID_CONST
   AwaitPreviousKernel();
   const Sequence s = ResolveSequence(p, entry);
   const int first = s.origin + block % arguments.by_spans * kSpan;
-  const KeyRange keys = {Max(first, VisibleKeys(p.mask, s, 0).begin), Min(first + kSpan, s.keys)};
+  const KeyRange keys = {Max(first, FirstNeededKey(p, s)), Min(first + kSpan, s.keys)};
   if (s.queries == 0 || keys.end <= keys.begin) return;
   DequantiseRows<T>(Reread(arguments), {s, entry, column % arguments.by_kv_heads, keys}, blockIdx.x % 2);
 }

@@ -61,6 +61,7 @@ struct Arguments {
   int lanes_log2;
   Tasks keys, queries;
   unsigned value_blocks;  // 0 if the keys' tasks take the values too
+  bool poisons_stray_tokens;
 };
 
 template <class T>
@@ -156,9 +157,13 @@ OA_DEVICE void PackKeyMask(const Job& job, unsigned block) {
   const unsigned word = block * (kThreads / kSpan) + threadIdx.x / kSpan;
   const int entry = word / job.Spans(), key = word % job.Spans() * kSpan + threadIdx.x % kSpan;
   const bool exists = entry < job.problem.batch;
-  const WaveMask bits =
-      Ballot(exists && key < job.problem.lengths.total && KeyIsUnmasked(job.problem.mask, entry, key));
-  if (exists && key % kWaveSize == 0) reinterpret_cast<WaveMask*>(job.key_bits + word)[key % kSpan / kWaveSize] = bits;
+  const Mask& mask = job.problem.mask;
+  const Sequence s = ResolveSequence(job.problem, exists ? entry : 0);
+  const int64_t value = exists && key < s.keys ? mask.keys.At(entry, s.first_token + key) : 0;
+  const WaveMask unmasked = Ballot(value != 0), bad = Ballot(IsBadMaskValue(mask, value));
+  if (!exists || key % kWaveSize != 0) return;
+  reinterpret_cast<WaveMask*>(&job.key_bits[word].unmasked)[key % kSpan / kWaveSize] = unmasked;
+  reinterpret_cast<WaveMask*>(&job.key_bits[word].bad)[key % kSpan / kWaveSize] = bad;
 }
 
 template <class T, Rows kRows>
@@ -183,6 +188,8 @@ __global__ void __launch_bounds__(kThreads, kResident) PrepareKernel(const OA_GR
   if (job.next_item && blockIdx.x == 0 && threadIdx.x == 0) *job.next_item = 0;
   if (part == Part::kMask) {
     if (job.key_bits) PackKeyMask(Reread(arguments).job, block);
+    if (arguments.poisons_stray_tokens && block == 0 && threadIdx.x < kWaveSize)
+      PoisonTokensOfBadEntries<T>(Reread(arguments).job);
   } else if constexpr (kRows == Rows::kWhole) {
     MoveWhole<T>(Reread(arguments), part, task, lanes);
   } else if (part == Part::kKeys) {
@@ -193,7 +200,7 @@ __global__ void __launch_bounds__(kThreads, kResident) PrepareKernel(const OA_GR
 }
 
 template <class T, Rows kRows>
-void LaunchPrepare(const Job& job, const Queue& queue) {
+void LaunchPrepare(const Job& job, const Queue& queue, bool poisons_stray_tokens) {
   const AttentionProblem& p = job.problem;
   const int lanes = LanesPerRow(CeilDiv(Max(p.head_size, p.value_head_size), kRows == Rows::kWhole ? 2 : 1));
   const auto tasks = [&](bool wanted, int length, int heads) {
@@ -202,21 +209,23 @@ void LaunchPrepare(const Job& job, const Queue& queue) {
   const Tasks keys = tasks(p.cache.append && !job.appends, p.key_length, p.kv_heads);
   const Tasks queries = tasks(job.prepared_queries, p.query_length, p.heads);
   const unsigned value_blocks = kRows == Rows::kWhole ? keys.blocks : 0;
-  const int64_t mask_blocks = job.key_bits ? CeilDiv<int64_t>(int64_t{p.batch} * job.Spans(), kThreads / kSpan) : 0;
+  const int64_t mask_blocks =
+      job.key_bits ? CeilDiv<int64_t>(int64_t{p.batch} * job.Spans(), kThreads / kSpan) : poisons_stray_tokens;
   const int64_t blocks = mask_blocks + keys.blocks + value_blocks + queries.blocks;
   Launch(PrepareKernel<T, kRows>, queue, {Max<int64_t>(blocks, job.next_item != nullptr), kThreads},
-         Arguments{job, __builtin_ctz(lanes), keys, queries, value_blocks});
+         Arguments{job, __builtin_ctz(lanes), keys, queries, value_blocks, poisons_stray_tokens});
 }
 
 }  // namespace
 
-void Prepare(const Job& job, const Queue& queue) {
+void Prepare(const Job& job, const Queue& queue, bool poisons_stray_tokens) {
   const AttentionProblem& p = job.problem;
   WithDataType(p.type, [&](auto zero) {
     using T = decltype(zero);
-    if (p.cache.type != p.type) return LaunchPrepare<T, Rows::kQuantised>(job, queue);
-    if (job.whole_inputs && job.whole_cache && job.whole_rotation) return LaunchPrepare<T, Rows::kWhole>(job, queue);
-    LaunchPrepare<T, Rows::kAny>(job, queue);
+    if (p.cache.type != p.type) return LaunchPrepare<T, Rows::kQuantised>(job, queue, poisons_stray_tokens);
+    if (job.whole_inputs && job.whole_cache && job.whole_rotation)
+      return LaunchPrepare<T, Rows::kWhole>(job, queue, poisons_stray_tokens);
+    LaunchPrepare<T, Rows::kAny>(job, queue, poisons_stray_tokens);
   });
 }
 

@@ -1,9 +1,8 @@
 // Chooses the kernel for an attention problem, cuts the problem into work items and queues the passes.
 #include "gpu/runtime/backend.h"
 
-#include <cstdlib>
-
 #include "core/error.h"
+#include "core/settings.h"
 #include "gpu/attention/amd/choose.h"
 #include "gpu/common/job.h"
 
@@ -11,13 +10,10 @@ namespace oa::gpu {
 namespace {
 
 constexpr int kMaxSplits = 256;
+// Up to here, each tile reads key_mask sooner than a pass of its own could pack it.
+constexpr int kMaxUnpackedSpans = 8;
 // With more rows to a key, a quantised cache is decoded once, into scratch, and not by every tile that reads it.
 constexpr int kMaxRowsOnCodes = 128;
-
-std::string Variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value ? value : "";
-}
 
 int ViewAlignment(const InputView& view, DataType type, int channels) {
   return Alignment(view.data, RowBytes(type, view.token_stride), RowBytes(type, channels));
@@ -42,7 +38,10 @@ Job Describe(const AttentionProblem& p) {
   job.whole_cache = whole_heads && job.cache_alignment >= Min<int64_t>(RowBytes(p.cache.type, 8), 16);
   job.whole_output = whole_heads && Alignment(p.output.data) == 16;
   job.whole_rotation = p.rotation.width % 16 == 0 && Alignment(p.rotation.cos, p.rotation.sin) == 16;
-  job.paired_bias = Alignment(p.bias.data, RowBytes(p.type, p.lengths.total)) >= RowBytes(p.type, 2);
+  const ScoreBias& bias = p.scoring.bias;
+  job.paired_bias = !p.columns.data && bias.origin % 2 == 0 &&
+                    (bias.batch_stride | bias.head_stride | bias.query_stride) % 2 == 0 &&
+                    Alignment(bias.data) >= RowBytes(p.type, 2);
   return job;
 }
 
@@ -64,8 +63,8 @@ AttentionKernel ChooseMatrixKernel(const Job& job, const Options& options, const
   if (p.qk || (p.type == DataType::kFloat32 && !options.tf32) || options.newest < KernelFamily::kSm80) return {};
   const int64_t rows = RowsSharingKeys(job);
 #ifdef OA_WITH_SM90
-  if (options.newest >= KernelFamily::kSm90 && device.capability == 90 && rows > 64) {
-    if (const AttentionKernel kernel = ChooseSm90Kernel(job); kernel.launch) return kernel;
+  if (options.newest >= KernelFamily::kSm90 && device.capability == 90) {
+    if (const AttentionKernel kernel = ChooseSm90Kernel(job, device, rows); kernel.launch) return kernel;
   }
 #endif
   return ChooseSm80Kernel(job, device, rows);
@@ -103,7 +102,7 @@ int CountSplits(const Job& job, const AttentionKernel& kernel, const Device& dev
   const AttentionProblem& p = job.problem;
   const int64_t slots = int64_t{device.multiprocessors} * kernel.resident;
   if (p.qk || tiles >= 4 * slots) return 1;
-  const int spans = p.mask.window < 0 ? job.Spans() : Min(job.Spans(), (p.mask.window + p.query_length) / kSpan + 2);
+  const int spans = Min(job.Spans(), WidestBand(p, p.query_length) / kSpan + 2);
   if (const int64_t splits = Min<int64_t>(device.multiprocessors / tiles, Max(spans, 1));
       kernel.streams_alone && !p.mask.blocks.rows && 8 * tiles * splits >= 7 * device.multiprocessors) {
     return static_cast<int>(splits);
@@ -141,7 +140,9 @@ Tiling Cut(const Job& job, const AttentionKernel& kernel, const Device& device) 
 
   const int64_t head_bytes = RowBytes(p.cache.type, p.head_size + p.value_head_size) * Max(p.lengths.total, 1);
   const int64_t fitting = Max<int64_t>(device.l2_bytes / 2 / head_bytes, 1) * (p.group() / tiling.pack);
-  tiling.section = CeilDiv<int64_t>(tiling.columns, CeilDiv<int64_t>(tiling.columns, fitting));
+  // Where no tile is longer than another, none needs to start first, and a column's tiles can read their keys together.
+  const bool level = !p.mask.causal && !tiling.compact;
+  tiling.section = level ? 1 : CeilDiv<int64_t>(tiling.columns, CeilDiv<int64_t>(tiling.columns, fitting));
   const int64_t tiles = int64_t{tiling.tiles} * tiling.columns;
   // The compact count is a bound that can be twice the truth.
   const int64_t busy_tiles = tiling.compact ? Max<int64_t>(tiling.tiles - p.batch, p.batch) * tiling.columns : tiles;
@@ -156,11 +157,6 @@ Tiling Cut(const Job& job, const AttentionKernel& kernel, const Device& device) 
   return tiling;
 }
 
-template <class T>
-T* Allocate(Scratch& scratch, int64_t count) {
-  return static_cast<T*>(scratch.Allocate(sizeof(T) * count));
-}
-
 void AllocateScratch(Job& job, const AttentionKernel& kernel, Scratch& scratch) {
   const AttentionProblem& p = job.problem;
   if (job.tiling.splits > 1) {
@@ -169,8 +165,8 @@ void AllocateScratch(Job& job, const AttentionKernel& kernel, Scratch& scratch) 
     job.partials.softmax = Allocate<Partials::Softmax>(scratch, parts);
     job.partials.values = Allocate<float>(scratch, parts * job.partials.width);
   }
-  if (p.mask.keys && (kernel.persistent || job.tiling.tiles > 1)) {
-    job.key_bits = Allocate<uint64_t>(scratch, int64_t{p.batch} * job.Spans());
+  if (p.mask.keys && (kernel.needs_key_bits || (job.tiling.tiles > 1 && job.Spans() > kMaxUnpackedSpans))) {
+    job.key_bits = Allocate<KeyBits>(scratch, int64_t{p.batch} * job.Spans());
   }
   if (kernel.persistent) job.next_item = Allocate<int>(scratch, 1);
   if (job.TransformsQueries() && !kernel.transforms_queries) {
@@ -183,7 +179,7 @@ void AppendAndDequantise(const AttentionProblem& p, const Job& job, const Queue&
   Job quantised = Describe(p);
   quantised.tiling = job.tiling;
   quantised.partials = job.partials;
-  Prepare(quantised, queue);
+  Prepare(quantised, queue, /*poisons_stray_tokens=*/false);
   DequantiseCache(quantised, job.problem.cache, queue);
 }
 
@@ -197,11 +193,40 @@ void UsePreparedQueries(Job& job) {
   job.query_alignment = ViewAlignment(p.query, p.type, p.head_size);
 }
 
+const Card* FindCard(const Setting& name) {
+  if (name.value.empty()) return nullptr;
+  std::string names;
+  for (const Card& card : kCards) {
+    if (name.value == Join("sm_", card.capability)) return &card;
+    names += Join(names.empty() ? "sm_" : ", sm_", card.capability);
+  }
+  Reject(name.source, " must be one of ", names, ", but is ", Quoted(name.value));
+}
+
+// The current device, with no more to offer than the card that the options name.
+Device LimitedDevice(const Options& options) {
+  Device device = CurrentDevice();
+  if (const Card* card = options.card) {
+    device.capability = card->capability == device.capability ? device.capability : 0;
+    device.code_version = Min(device.code_version, card->capability);
+    device.shared = {Min(device.shared.per_block, card->shared.per_block),
+                     Min(device.shared.per_multiprocessor, card->shared.per_multiprocessor)};
+  }
+  return device;
+}
+
+// Of the portable kernel, unless the session asked for what only that one does.
+const char* WhyPortable(const AttentionProblem& p, const Options& options) {
+  if (options.newest == KernelFamily::kPortable || p.qk || (p.type == DataType::kFloat32 && !options.tf32))
+    return nullptr;
+  return "no kernel for this GPU's matrix cores takes this data type, cache type and head size";
+}
+
 }  // namespace
 
 Options ReadOptions() {
   Options options;
-  const std::string family = Variable("ORT_ATTENTION_GPU_KERNELS"), tf32 = Variable("ORT_ATTENTION_TF32");
+  const std::string family = FromEnvironment("ORT_ATTENTION_GPU_KERNELS").value;
   if (family == "portable") {
     options.newest = KernelFamily::kPortable;
 #ifdef OA_HIP
@@ -214,23 +239,27 @@ Options ReadOptions() {
     Reject("ORT_ATTENTION_GPU_KERNELS must be sm90, sm80 or portable, but is ", Quoted(family));
 #endif
   }
-  if (!tf32.empty() && tf32 != "0" && tf32 != "1") Reject("ORT_ATTENTION_TF32 must be 0 or 1, but is ", Quoted(tf32));
-  options.tf32 = tf32 != "0";
+  options.card = FindCard(FromEnvironment("ORT_ATTENTION_GPU_LIMITS"));
   return options;
 }
 
 void CheckLimits(const AttentionProblem& p) {
-  const int64_t tokens =
-      p.lengths.first_tokens ? p.lengths.tokens : int64_t{p.batch} * Max(p.query_length, p.key_length);
+  const int64_t tokens = p.Tokens(Max(p.query_length, p.key_length));
   if (tokens > (1 << 30) / p.heads) {
     Reject("on a GPU, the tokens of query and key times num_heads must be at most 2^30, but are ", tokens, " times ",
            p.heads);
   }
 }
 
-void Attend(const AttentionPlan& plan, const Options& options, void* stream, Scratch& scratch) {
+bool AddsProjectionBias(const AttentionProblem& p, const Options& options) {
+  return Alignment(p.query_bias, p.value_bias) >= RowBytes(p.type, 2) && !p.query_norm.weight &&
+         ChooseMatrixKernel(Describe(p), options, LimitedDevice(options)).adds_projection_bias;
+}
+
+Choice Attend(const AttentionPlan& plan, const Options& options, void* stream, Scratch& scratch) {
   const AttentionProblem& p = plan.problem;
-  const Queue queue = {CurrentDevice(), stream};
+  const Device device = LimitedDevice(options);
+  const Queue queue = {device, stream};
   Job job = Describe(p);
   const bool dequantises = DequantisingPays(job, options, queue.device);
   if (dequantises) {
@@ -242,21 +271,27 @@ void Attend(const AttentionPlan& plan, const Options& options, void* stream, Scr
   AttentionKernel kernel;
   if (p.query_length) {
     kernel = ChooseMatrixKernel(job, options, queue.device);
-    if (!kernel.launch) kernel = ChoosePortableKernel(job);
+    if (!kernel.launch) {
+      kernel = ChoosePortableKernel(job);
+      kernel.slow_because = WhyPortable(p, options);
+    }
     job.tiling = Cut(job, kernel, queue.device);
-    const bool few = job.Ragged() ? p.lengths.tokens <= kMaxAppendedRagged : p.key_length <= kMaxAppended;
+    const bool few =
+        job.Ragged() ? p.cache.paging.table && p.lengths.tokens <= kMaxAppendedRagged : p.key_length <= kMaxAppended;
     job.appends = kernel.can_append && job.problem.cache.append && few;
     AllocateScratch(job, kernel, scratch);
+    if (NeedsReaches(p)) job.problem.mask.reaches = ResolveReaches(job, queue, scratch);
   }
 
   CopyCache(plan.before, p, queue);
   if (dequantises) AppendAndDequantise(p, job, queue);
-  Prepare(job, queue);
+  Prepare(job, queue, job.LeavesStrayTokens() && !kernel.poisons_stray_tokens);
   if (job.prepared_queries) UsePreparedQueries(job);
   if (kernel.launch) kernel.launch(job, queue);
   if (job.tiling.splits > 1) MergeSplits(job, queue);
 
   CopyCache(plan.after, p, queue);
+  return {kernel.name, kernel.slow_because};
 }
 
 }  // namespace oa::gpu

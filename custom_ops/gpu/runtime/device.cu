@@ -44,7 +44,7 @@ Device Describe(int index) {
   device.index = index;
   device.capability = HasMfma(target) ? kMfmaCapability : 0;
   device.multiprocessors = properties.multiProcessorCount;
-  device.shared_per_block = device.shared_per_multiprocessor = kLdsBytes;
+  device.shared = {kLdsBytes, kLdsBytes};
   device.l2_bytes = properties.l2CacheSize;
   device.memory_bytes = properties.totalGlobalMem;
   return device;
@@ -74,16 +74,17 @@ Device Describe(int index) {
   device.index = index;
   device.capability = 10 * properties.major + properties.minor;
   device.multiprocessors = properties.multiProcessorCount;
-  device.shared_per_block = static_cast<int>(properties.sharedMemPerBlockOptin);
-  device.shared_per_multiprocessor = static_cast<int>(properties.sharedMemPerMultiprocessor);
+  device.shared.per_block = static_cast<int>(properties.sharedMemPerBlockOptin);
+  device.shared.per_multiprocessor = static_cast<int>(properties.sharedMemPerMultiprocessor);
   device.l2_bytes = properties.l2CacheSize;
   device.memory_bytes = properties.totalGlobalMem;
   cudaFuncAttributes compiled;
   if (cudaFuncGetAttributes(&compiled, Probe) != cudaSuccess) {
     Fail("this build has no kernels for a GPU of compute capability ", device.capability / 10, ".",
          device.capability % 10, " (", cudaGetErrorString(cudaGetLastError()),
-         "); 8.0 is the oldest supported, and ORT_ATTENTION_CUDA=ON builds for all from there");
+         "); 7.5 is the oldest supported, and ORT_ATTENTION_CUDA=ON builds for all from there");
   }
+  device.code_version = compiled.ptxVersion;
   device.overlaps_launches = compiled.ptxVersion >= 90;
   return device;
 }
@@ -93,7 +94,7 @@ void AllowAllSharedMemory(const void* kernel, const Device& device) {
   static std::set<std::pair<const void*, int> > allowed;
   const std::lock_guard lock(mutex);
   if (allowed.count({kernel, device.index})) return;
-  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, device.shared_per_block),
+  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, CurrentDevice().shared.per_block),
         "reserve shared memory");
   allowed.insert({kernel, device.index});
 }
@@ -161,6 +162,13 @@ void FreeMemory(void* memory) { Failed(OA_RUNTIME(Free)(memory)); }
 void Transfer(void* to, const void* from, size_t bytes, void* stream) {
   Check(OA_RUNTIME(MemcpyAsync)(to, from, bytes, OA_RUNTIME(MemcpyDefault), static_cast<Stream>(stream)),
         "copy a tensor");
+}
+
+bool IsCapturing(void* stream) {
+  OA_RUNTIME(StreamCaptureStatus) status = OA_RUNTIME(StreamCaptureStatusNone);
+  // The default stream cannot be captured, and asking about it fails while another is.
+  if (stream) Check(OA_RUNTIME(StreamIsCapturing)(static_cast<Stream>(stream), &status), "query the stream");
+  return status != OA_RUNTIME(StreamCaptureStatusNone);
 }
 
 void AwaitStream(void* stream) { Check(OA_RUNTIME(StreamSynchronize)(static_cast<Stream>(stream)), "run on the GPU"); }

@@ -4,14 +4,18 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "gpu/runtime/cards.h"
+
 namespace oa::gpu {
+
+inline constexpr int kReservedPerBlock = 1024;  // of shared memory, by NVIDIA's driver
 
 struct Device {
   int index;
   int capability;  // 80 for sm_80
   int multiprocessors;
-  int shared_per_block;  // bytes, at most
-  int shared_per_multiprocessor;
+  int code_version;  // the capability that the kernels were compiled for, which may be lower
+  SharedLimits shared;
   int l2_bytes;
   size_t memory_bytes;
   bool overlaps_launches;  // see AwaitPreviousKernel

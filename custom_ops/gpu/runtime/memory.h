@@ -1,8 +1,10 @@
-// What an execution provider of our own needs of the GPU's runtime: devices, memory and waiting.
+// What the hosts of our kernels need of the GPU's runtime: devices, memory and waiting.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+
+#include "core/error.h"
 
 namespace oa::gpu {
 
@@ -18,6 +20,22 @@ int CountDevices();
 // Makes a device the calling thread's current one, and returns the one that was.
 int UseDevice(int index);
 
+// Makes a GPU the thread's current one for a while.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int index) : previous_(UseDevice(index)) {}
+  DeviceScope(const DeviceScope&) = delete;
+  ~DeviceScope() {
+    try {
+      UseDevice(previous_);
+    } catch (const Error&) {  // the device has failed, and its next use says so
+    }
+  }
+
+ private:
+  const int previous_;
+};
+
 // On the current device; null if there is no room.
 void* AllocateMemory(size_t bytes);
 // Waits for the work that may use the memory.
@@ -25,6 +43,8 @@ void FreeMemory(void* memory);
 // Queues a copy between any two of the host and the devices.
 void Transfer(void* to, const void* from, size_t bytes, void* stream);
 
+// Whether the work that is queued on it goes to a graph.
+bool IsCapturing(void* stream);
 void AwaitStream(void* stream);
 // All streams of the current device, whoever made them.
 void AwaitDevice();

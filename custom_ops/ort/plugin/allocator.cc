@@ -43,7 +43,7 @@ void* Allocator::Take(size_t bytes) {
     idle_.erase(found);
     idle_bytes_ -= size;
   } else {
-    const DeviceScope scope(device_);
+    const gpu::DeviceScope scope(device_);
     // Sizes that are no longer asked for must not pile up.
     if (idle_bytes_ > 2 * most_lent_bytes_) FreeIdleBlocks();
     if (!(block = gpu::AllocateMemory(size))) {

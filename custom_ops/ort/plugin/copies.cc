@@ -24,11 +24,12 @@ void Copy(const Host& host, const OrtValue* from, OrtValue* to, void* stream) {
   host.Check(host.api.GetTensorData(from, &source));
   host.Check(host.api.GetTensorMutableData(to, &target));
   host.Check(host.api.GetTensorSizeInBytes(from, &bytes));
+  if (bytes && !target) Fail("out of memory for a copy of ", bytes, " bytes");
   if (bytes == 0 || source == target) return;
 
   const OrtMemoryDevice* from_device = host.ep.Value_GetMemoryDevice(from);
   const OrtMemoryDevice* to_device = host.ep.Value_GetMemoryDevice(to);
-  const DeviceScope scope(host.ep.MemoryDevice_GetDeviceId(IsOurs(host, from_device) ? from_device : to_device));
+  const gpu::DeviceScope scope(host.ep.MemoryDevice_GetDeviceId(IsOurs(host, from_device) ? from_device : to_device));
   if (!stream) gpu::AwaitDevice();
   gpu::Transfer(target, source, bytes, stream);
   // The host's side may be read or freed as soon as we return.

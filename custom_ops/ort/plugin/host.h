@@ -38,20 +38,4 @@ class Host {
   const ort::Api errors_;
 };
 
-// Makes a GPU the thread's current one for a while.
-class DeviceScope {
- public:
-  explicit DeviceScope(int index) : previous_(gpu::UseDevice(index)) {}
-  DeviceScope(const DeviceScope&) = delete;
-  ~DeviceScope() {
-    try {
-      gpu::UseDevice(previous_);
-    } catch (const Error&) {  // the device has failed, and its next use says so
-    }
-  }
-
- private:
-  const int previous_;
-};
-
 }  // namespace oa::plugin

@@ -138,7 +138,7 @@ class MfmaBlock {
 #pragma unroll
       for (int i = 0; i < kChannelTiles; ++i) MultiplyAdd(Operand<T>::Load(key + i * kSide), query_[i], sums);
 #pragma unroll
-      for (int i = 0; i < kHeld; ++i) scores[t][i] = sums[i] * p.scale;
+      for (int i = 0; i < kHeld; ++i) scores[t][i] = sums[i] * p.scoring.gain;
     }
     Adjust(stage, first_key, scores);
     Exponentiate(scores);
@@ -156,8 +156,10 @@ class MfmaBlock {
     const AttentionProblem& p = job.problem;
     const SpanTable& table = shared_.table;
     const int span = stage / kStagesPerSpan;
-    if (p.softcap > 0) ForEach(scores, [&](float& score, int, int) { score = p.softcap * tanhf(score / p.softcap); });
-    if (!table.masked[span] && !p.bias.data) return;
+    const Scoring& scoring = p.scoring;
+    if (scoring.Caps())
+      ForEach(scores, [&](float& score, int, int) { score = Capped(scoring.cap, score, PreciseTanh{}); });
+    if (!table.masked[span] && !scoring.bias.data) return;
 
     const TileRow row = tile_.Row(job, index_);
     const uint64_t in_span = VisibleBits(job, tile_, index_, first_key, table.live[span],
@@ -165,13 +167,15 @@ class MfmaBlock {
     // Counted from this lane's first key, so that the shifts below are constants.
     const int own_key = KeyInSpan(stage) + HeldKey(0, 0);
     const uint64_t visible = row.real ? in_span >> own_key : 0;
-    const T* bias = static_cast<const T*>(p.bias.data) +
-                    p.bias.Offset(tile_.entry, row.head, row.query, p.lengths.total) + first_key + own_key;
+    const AttentionProblem& again = Reread(job_).problem;
+    const void* const biases = again.scoring.bias.data;
+    const BiasRow bias = biases && visible ? tile_.Bias(again, row) : BiasRow{};
     ForEach(scores, [&](float& score, int t, int i) {
       if (!(visible >> (t * kSide + i) & 1)) {
         score = -INFINITY;
-      } else if (p.bias.data) {
-        score += ToFloat(bias[t * kSide + i]);
+      } else if (biases) {
+        score +=
+            DeviceMath<T>::Read(biases, bias.At(again.columns, tile_.sequence, first_key + own_key + t * kSide + i));
       }
     });
   }

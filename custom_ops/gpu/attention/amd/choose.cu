@@ -37,7 +37,7 @@ AttentionKernel Choose(int channels) {
     return {};
   } else {
     if (channels > kChannels) return Choose<T, 2 * kChannels>(channels);
-    return {LaunchMfma<T, kChannels>, kRows, Shape<T, kChannels>::kResident};
+    return {"mfma", LaunchMfma<T, kChannels>, kRows, Shape<T, kChannels>::kResident};
   }
 }
 

@@ -31,41 +31,71 @@ OA_DEVICE float Tanh(float x) {
   return x;
 }
 
-// Adds the bias of the keys from `first_key` on.
+// Multiplies the scores by `factor`, and adds the bias of the keys from `first_key` on.
 template <class T, int kTiles>
-OA_DEVICE void AddBias(const Job& job, const QueryTile& tile, int row, int first_key, float* scores) {
+OA_DEVICE void AddBias(const Job& job, const QueryTile& tile, int row, int first_key, float factor, float* scores) {
   constexpr int kAhead = 4 * kSpan;  // keys: a bias is large and read once, so it comes from far
   const AttentionProblem& p = job.problem;
-  const int key = first_key + FragmentColumn(), keys = p.lengths.total - key;
-  const T* rows[2];
+  const T* const data = static_cast<const T*>(p.scoring.bias.data);
+  const int key = first_key + FragmentColumn(), keys = tile.sequence.keys;
+  if (tile.last_query < tile.first_query) return;
+  BiasRow rows[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const TileRow at = tile.Row(job, row + 8 * half);
-    const int query = Max(Min(at.query, tile.last_query), 0);
-    rows[half] = static_cast<const T*>(p.bias.data) + p.bias.Offset(tile.entry, at.head, query, p.lengths.total) + key;
-    if (const int ahead = kAhead + FragmentColumn() * kTiles; ahead < keys) PrefetchToL2(rows[half] + ahead);
+    TileRow at = tile.Row(job, row + 8 * half);
+    at.query = tile.NearestQuery(at);
+    rows[half] = tile.Bias(p, at);
+    const int ahead = key + kAhead + FragmentColumn() * kTiles;
+    if (p.scoring.bias.query_stride > 0 && ahead < keys) PrefetchToL2(data + rows[half].offset + ahead);
   }
-  if (job.paired_bias && first_key + 8 * kTiles <= p.lengths.total) {
-    VectorOf<T, 2> pairs[2 * kTiles];
+  const auto add = [&](auto bias) {
 #pragma unroll
-    for (int i = 0; i < 2 * kTiles; ++i) pairs[i] = VectorOf<T, 2>::Load(rows[i % 2] + i / 2 * 8);
+    for (int i = 0; i < 4 * kTiles; ++i) scores[i] = fmaf(scores[i], factor, bias(i / 2 % 2, i / 4 * 8, i % 2));
+  };
+  const T* const from[2] = {data + rows[0].offset + key, data + rows[1].offset + key};
+  const auto any = [&](int half, int at) {
+    return ToFloat(data[rows[half].At(p.columns, tile.sequence, Min(at, keys - 1))]);
+  };
+  if constexpr (kTiles <= 2) {
+    add([&](int half, int pair, int i) { return any(half, key + pair + i); });
+  } else if (OA_RARELY(rows[0].scattered || first_key + 8 * kTiles > keys)) {
+    // Not unrolled, to spare registers: the scores shift along, so that their indices stay constant.
+#pragma unroll 1
+    for (int pair = key; pair < key + 8 * kTiles; pair += 8) {
+      float done[4];
 #pragma unroll
-    for (int i = 0; i < 4 * kTiles; ++i) scores[i] += pairs[i / 2][i % 2];
-    return;
+      for (int i = 0; i < 4; ++i) done[i] = fmaf(scores[i], factor, any(i / 2, pair + i % 2));
+#pragma unroll
+      for (int i = 0; i < 4 * kTiles; ++i) scores[i] = i + 4 < 4 * kTiles ? scores[i + 4] : done[i % 4];
+    }
+  } else if (job.paired_bias) {
+    add([&](int half, int pair, int i) { return VectorOf<T, 2>::Load(from[half] + pair)[i]; });
+  } else if (from[1] + 8 == from[0]) {
+    // A relative bias gives the lower row the values of the upper one, a tile later. The compiler loads them once.
+    add([&](int half, int pair, int i) { return ToFloat(from[0][pair + i - 8 * half]); });
+  } else {
+    add([&](int half, int pair, int i) { return ToFloat(from[half][pair + i]); });
   }
-#pragma unroll
-  for (int i = 0; i < 4 * kTiles; ++i) scores[i] += ToFloat(rows[i / 2 % 2][Min(i / 4 * 8 + i % 2, keys - 1)]);
 }
 
-// How products become scores. Unless a bias must be added, the last factor, the scale or the cap, is left out here
-// and joins the multiplication that the exponential needs anyway.
-struct Scoring {
-  OA_DEVICE Scoring(const AttentionProblem& p, float scale) {
-    const bool capped = p.softcap > 0;
-    inner = __fdividef(scale, p.softcap);
-    factor = capped ? p.softcap : scale;
-    adjusts = p.bias.data || !(factor > 0);
+// Score (core/scoring.h) on fragments, in two steps. Unless a bias must be added, the last factor, the gain or the cap,
+// is left out here and joins the multiplication that the exponential needs anyway.
+struct FragmentScoring {
+  // The products are too small by `key_unit`.
+  OA_DEVICE explicit FragmentScoring(const AttentionProblem& p, float key_unit = 1) {
+    inner = p.scoring.gain * key_unit;
+    factor = p.scoring.Caps() ? p.scoring.cap : inner;
+    biased = p.scoring.bias.data;
+    adjusts = biased || !(factor > 0);
     unit = adjusts ? 1 : factor;
+  }
+
+  // For a positive last factor and no bias, which lets the compiler leave out Adjust.
+  static OA_DEVICE FragmentScoring Unadjusted(const AttentionProblem& p, bool capped) {
+    FragmentScoring scoring(p);
+    scoring.biased = scoring.adjusts = false;
+    scoring.unit = capped ? p.scoring.cap : p.scoring.gain;
+    return scoring;
   }
 
   // Of the scores [first, end), if `capped`. Each call stays a branch of its own, so the assembler leaves it where it
@@ -75,33 +105,35 @@ struct Scoring {
     if (!Opaque(capped)) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (i >= first && i < end) scores[i] = Tanh<T>(scores[i] * inner);
+      if (i >= first && i < end) scores[i] = Capped(/*cap=*/1, scores[i] * inner, [](float x) { return Tanh<T>(x); });
     }
   }
 
   // After Cap, and only if `adjusts`.
   template <class T, int kTiles>
   OA_DEVICE void Adjust(const Job& job, const QueryTile& tile, int row, int first_key, float* scores) const {
+    if (biased) {
+      AddBias<T, kTiles>(job, tile, row, first_key, factor, scores);
+      return __syncwarp();  // or the assembler takes the caller's loop for divergent
+    }
 #pragma unroll
     for (int i = 0; i < 4 * kTiles; ++i) scores[i] *= factor;
-    if (job.problem.bias.data) AddBias<T, kTiles>(job, tile, row, first_key, scores);
   }
 
   float inner;  // what a product is multiplied by inside the cap
   float factor;
-  bool adjusts;
+  bool biased, adjusts;
   float unit;  // what a score in the registers must be multiplied by; positive
 };
 
-// The scores are those of the keys from `offset` on in the span at `first_key`. Replacing a hidden one, rather than
-// adding to it, also gets rid of a NaN.
-template <int kTiles, class Listed>
-OA_DEVICE void HideKeys(const Job& job, const QueryTile& tile, int row, int first_key, int offset, uint64_t live,
-                        Listed listed, float* scores) {
+// The scores are those of the keys from `offset` on in a span, and `visible(half)` has a bit for each key of the span
+// that the upper or lower row sees. Replacing a hidden score, rather than adding to it, also gets rid of a NaN.
+template <int kTiles, class Visible>
+OA_DEVICE void HideKeys(int offset, float* scores, Visible visible) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const uint64_t bits =
-        VisibleBits(job, tile, row + 8 * half, first_key, live, listed) >> (offset + FragmentColumn());
+    const uint64_t bits = visible(half) >> (offset + FragmentColumn());
+    __syncwarp();  // or the assembler takes the caller's loop for divergent
     const uint32_t words[2] = {static_cast<uint32_t>(bits), static_cast<uint32_t>(bits >> 32)};
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
@@ -131,7 +163,7 @@ struct RunningSoftmax {
 
   // Turns scores into weights.
   template <int kTiles>
-  OA_DEVICE void Update(const AttentionProblem& p, const Scoring& scoring, float* scores) {
+  OA_DEVICE void Update(const FragmentScoring& scoring, float* scores) {
     const float unit = scoring.unit * kLog2E;
     float offset[2];
 #pragma unroll
@@ -149,7 +181,7 @@ struct RunningSoftmax {
       offset[half] = FiniteMax(reference[half]);
     }
     // A bias may be the type's lowest value, which must be subtracted before it is multiplied.
-    if (OA_RARELY(p.bias.data)) {
+    if (OA_RARELY(scoring.biased)) {
 #pragma unroll
       for (int i = 0; i < 4 * kTiles; ++i) scores[i] -= offset[i / 2 % 2];
       offset[0] = offset[1] = 0;
@@ -168,13 +200,14 @@ struct RunningSoftmax {
   // instead of finding the maxima, and sees from the sums whether they had to move. If so, it returns false and has
   // changed nothing. A row that has no reference yet gets infinite weights, and fails too.
   template <int kCount, class Put>
-  OA_DEVICE bool TryUpdate(const Scoring& scoring, const float (&scores)[kCount], Put put) {
+  OA_DEVICE bool TryUpdate(const FragmentScoring& scoring, const float (&scores)[kCount], Put put) {
     return TryUpdate(scoring, scores, put, [&](float) { return scoring.unit * kLog2E; });
   }
 
   // `factor(score)` takes a score to powers of two.
   template <int kCount, class Put, class Factor>
-  OA_DEVICE bool TryUpdate(const Scoring& scoring, const float (&scores)[kCount], Put put, const Factor& factor) {
+  OA_DEVICE bool TryUpdate(const FragmentScoring& scoring, const float (&scores)[kCount], Put put,
+                           const Factor& factor) {
     const float unit = scoring.unit * kLog2E;
     float sums[4];
 #pragma unroll
@@ -192,6 +225,11 @@ struct RunningSoftmax {
     sum[0] += upper;
     sum[1] += lower;
     return true;
+  }
+
+  // Whether TryUpdate is exact for all the warp's rows even under a bias or a mask, and likely to succeed.
+  OA_DEVICE bool HasModerateReferences(const FragmentScoring& scoring) const {
+    return __all_sync(~0u, fmaxf(fabsf(reference[0]), fabsf(reference[1])) * scoring.unit < 1024);
   }
 
   // Whether any row of the warp needs Rescale.

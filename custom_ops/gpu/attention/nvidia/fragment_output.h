@@ -21,7 +21,8 @@ OA_DEVICE void TransposeInQuad(uint32_t (&words)[4]) {
 }
 
 // Padding rows have queries of zeros, so their sums are finite, and a factor of 0 clears them.
-template <class T, int kCount>
+// `kWholeOutput` only leaves out code: it promises Job::whole_output.
+template <class T, bool kWholeOutput = false, int kCount>
 OA_DEVICE void WriteRows(const Job& job, const QueryTile& tile, int row, const RunningSoftmax& running, float unit,
                          bool faulty, const float (&values)[kCount]) {
   const AttentionProblem& p = job.problem;
@@ -48,22 +49,24 @@ OA_DEVICE void WriteRows(const Job& job, const QueryTile& tile, int row, const R
     const float factor = Normaliser<T>(p, at.head, softmax);
     T* to = tile.Output<T>(p, at);
     const int wanted = at.exists ? channels : 0;
-    if (sizeof(T) == 2 && !OA_RARELY(!job.whole_output)) {
+    if (sizeof(T) == 2 && (kWholeOutput || !OA_RARELY(!job.whole_output))) {
 #pragma unroll
       for (int i = 0; i < kCount; i += 16) {
         uint32_t words[4];
 #pragma unroll
-        for (int j = 0; j < 4; ++j) words[j] = Pack<T>(pairs[i + 4 * j] * factor, pairs[i + 4 * j + 1] * factor);
+        for (int j = 0; j < 4; ++j) {
+          words[j] = i + 4 * j < kCount ? Pack<T>(pairs[i + 4 * j] * factor, pairs[i + 4 * j + 1] * factor) : 0;
+        }
         TransposeInQuad(words);
         const int channel = 2 * i + 4 * FragmentColumn();
         if (channel < wanted) *reinterpret_cast<uint4*>(to + channel) = {words[0], words[1], words[2], words[3]};
       }
-      continue;
-    }
+    } else {
 #pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) {
-      const int channel = i / 2 * 8 + FragmentColumn() + i % 2;
-      if (channel < wanted) to[channel] = FromFloat<T>(pairs[i / 2 * 4 + i % 2] * factor);
+      for (int i = 0; i < kCount / 2; ++i) {
+        const int channel = i / 2 * 8 + FragmentColumn() + i % 2;
+        if (channel < wanted) to[channel] = FromFloat<T>(pairs[i / 2 * 4 + i % 2] * factor);
+      }
     }
   }
 }

@@ -19,6 +19,7 @@ struct Shared {
   alignas(16) float slab[kSpan][kPitch];
   float weights[kRows][kPitch];
   SpanTable table;
+  QueryTile tile;                // here, because AMD's scalar registers are needed for the job
   alignas(16) float queries[1];  // [kRows][QueryPitch]
 };
 
@@ -123,16 +124,16 @@ class PortableBlock {
 
   OA_DEVICE void Adjust(int first_key, uint64_t visible, float (&scores)[kPerLane]) const {
     const AttentionProblem& p = Reread(job_).problem;
-    const T* bias =
-        static_cast<const T*>(p.bias.data) + p.bias.Offset(tile_.entry, row_.head, row_.query, p.lengths.total);
+    const Scoring& scoring = p.scoring;
+    const BiasRow bias = scoring.bias.data && visible ? tile_.Bias(p, row_) : BiasRow{};
 #pragma unroll
     for (int j = 0; j < kPerLane; ++j) {
       const int key = lane_ + j * kLanes;
       float score = -INFINITY;
       if (visible >> key & 1) {
-        score = scores[j] * p.scale;
-        if (p.softcap > 0) score = p.softcap * tanhf(score / p.softcap);
-        if (p.bias.data) score += ToFloat(bias[first_key + key]);
+        score = Score(scoring.gain, scoring.cap, scores[j], PreciseTanh{});
+        if (scoring.bias.data)
+          score += DeviceMath<T>::Read(scoring.bias.data, bias.At(p.columns, tile_.sequence, first_key + key));
       }
       scores[j] = score;
     }
@@ -227,7 +228,9 @@ class PortableBlock {
 template <class T>
 __global__ void __launch_bounds__(kThreads) PortableAttention(const OA_GRID_CONSTANT Job job) {
   AwaitPreviousKernel();
-  const QueryTile tile = FindTile(job, blockIdx.x);
+  QueryTile& tile = reinterpret_cast<Shared*>(SharedMemory())->tile;
+  if (threadIdx.x == 0) tile = FindTile(job, blockIdx.x);
+  __syncthreads();
   if (tile.rows > 0) PortableBlock<T>(job, tile).Run();
 }
 
@@ -238,6 +241,6 @@ void LaunchPortable(const Job& job, const Queue& queue) {
 
 }  // namespace
 
-AttentionKernel ChoosePortableKernel(const Job&) { return {LaunchPortable, kRows, /*resident=*/2}; }
+AttentionKernel ChoosePortableKernel(const Job&) { return {"portable", LaunchPortable, kRows, /*resident=*/2}; }
 
 }  // namespace oa::gpu

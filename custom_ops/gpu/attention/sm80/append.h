@@ -48,17 +48,12 @@ OA_DEVICE uint32_t FindOtherWriters(const Job& job, const QueryTile& tile) {
       writers |= uint32_t{hit} << token;
     }
   }
+#if __CUDA_ARCH__ >= 800
   return __reduce_or_sync(~0u, writers);
-}
-
-// For one block of a ragged call.
-template <class T>
-OA_DEVICE void PoisonStrayTokens(const Job& job) {
-  const AttentionProblem& p = job.problem;
-  const int token = threadIdx.x;
-  if (token < p.lengths.tokens && OA_RARELY(!FindOwner(p, token).HasKey())) {
-    PoisonToken<T>(job, token, 0, p.heads, {1, 0});
-  }
+#else
+  for (int distance = 16; distance; distance /= 2) writers |= __shfl_xor_sync(~0u, writers, distance);
+  return writers;
+#endif
 }
 
 // The last warp takes the first tokens, while the first one looks for other writers, in the pages that it will scan.

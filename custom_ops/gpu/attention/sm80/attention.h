@@ -7,7 +7,7 @@
 namespace oa::gpu::sm80 {
 
 template <class Shape>
-__global__ void __launch_bounds__(kThreads, Shape::kResident) Attention(const OA_GRID_CONSTANT Arguments arguments) {
+OA_DEVICE void RunBlock(const Arguments& arguments) {
   const Job& job = arguments.job;
   const int first_channel = blockIdx.x % Shape::kValueSlices * Shape::kValueChannels;
   const ItemPlace place = PlaceItem(job.tiling, blockIdx.x / Shape::kValueSlices);
@@ -21,13 +21,21 @@ __global__ void __launch_bounds__(kThreads, Shape::kResident) Attention(const OA
   QueryTile& tile = kSharesTile ? *reinterpret_cast<QueryTile*>(SharedMemory()) : own_tile;
   Block<Shape> block(arguments, tile, kv_head, first_channel);
   AwaitPreviousKernel();
-  if (!Shape::kPrefill && OA_RARELY(job.appends && job.Ragged() && blockIdx.x == gridDim.x - 1)) {
-    PoisonStrayTokens<typename Shape::Data>(job);
+  if (!Shape::kPrefill && OA_RARELY(job.appends && job.Ragged() && blockIdx.x == gridDim.x - 1 && threadIdx.x < 32)) {
+    PoisonTokensOfBadEntries<typename Shape::Data>(job);
   }
 
   if (!kSharesTile || threadIdx.x == 0) tile = FindTile(job, place);
   if (kSharesTile) __syncthreads();
   if (tile.rows > 0 && first_channel < job.problem.value_head_size) block.Run();
+}
+
+template <class Shape>
+__global__ void __launch_bounds__(kThreads, Shape::kResident) Attention(const OA_GRID_CONSTANT Arguments arguments) {
+#ifdef __CUDA_ARCH__
+  if constexpr (__CUDA_ARCH__ >= 10 * kFirstWithAllTypes || std::is_same_v<typename Shape::Data, Half>)
+    RunBlock<Shape>(arguments);
+#endif
 }
 
 template <class Shape>
@@ -43,8 +51,17 @@ template <class Shape>
 AttentionKernel KernelOf(const Job& job, const Device& device, int64_t rows) {
   const AttentionProblem& p = job.problem;
   const Fit fit = Shape::Fitting(p, device, rows, /*alone=*/false);
+  if constexpr (!Shape::FitsEveryCard() && Shape::kStageKeys > 16) {
+    // A prefill block that is alone on its multiprocessor has no other to hide its latencies behind.
+    const AttentionKernel smaller = KernelOf<typename Shape::Smaller>(job, device, rows);
+    if (fit.resident == 0 || (Shape::kPrefill && smaller.launch && smaller.resident > fit.resident)) return smaller;
+  } else {
+    static_assert(Shape::FitsEveryCard() || (std::is_same_v<typename Shape::Data, Half> && Shape::kKeyChannels > 128),
+                  "only heads of more than 128 channels may outgrow the T4");
+  }
   if (fit.resident == 0) return {};
-  AttentionKernel kernel = {LaunchShape<Shape>, Shape::Rows(fit.row_warps), fit.resident};
+  AttentionKernel kernel = {Shape::kPrefill ? "sm80, prefill" : "sm80, decode", LaunchShape<Shape>,
+                            Shape::Rows(fit.row_warps), fit.resident};
   kernel.can_append = !Shape::kPrefill;
   kernel.streams_alone =
       !Shape::kPrefill && fit.row_warps == 1 && Shape::kStageKeys == kSpan && Shape::BytesRead(p) >= 32 << 10;
@@ -53,11 +70,14 @@ AttentionKernel KernelOf(const Job& job, const Device& device, int64_t rows) {
 
 template <class T, Storage kStorage, int kChannels>
 AttentionKernel ChoosePhase(const Job& job, const Device& device, int64_t rows) {
+  AttentionKernel decode = KernelOf<Shape<T, kStorage, kChannels, false>>(job, device, rows);
   if constexpr (kStorage == Storage::kPlain && kChannels * sizeof(T) <= 512) {
+    if (rows <= 64) return decode;
     const AttentionKernel prefill = KernelOf<Shape<T, kStorage, kChannels, true>>(job, device, rows);
-    if (rows > 64 && prefill.launch) return prefill;
+    if (prefill.launch) return prefill;
+    decode.slow_because = "this GPU has too little shared memory for a prefill tile of this head size";
   }
-  return KernelOf<Shape<T, kStorage, kChannels, false>>(job, device, rows);
+  return decode;
 }
 
 // Heads are padded with zeros to the next size listed here, in shared memory only.

@@ -1,4 +1,4 @@
-// A thread block of attention with mma.sync, for Ampere and later, and for decoding on Hopper too.
+// A thread block of attention with mma.sync, for Turing and later, and for decoding on Hopper too.
 // Four warps share a ring of K and V stages that cp.async fills, with zeros for keys that are not live.
 // A prefill block gives each warp its own rows. A decode block has as few as 16 rows: a group's query heads
 // and a few tokens, so that the cache, whose bandwidth is the limit, is read once. Its warps divide the keys instead.
@@ -51,7 +51,7 @@ class Block {
     if (!copies_queries) TransformQueries(key_scale);
     if (kQuantised && AnyLacksPosition(p_, tile_.sequence, tile_.entry, kThreads)) table_.faulty = 1;
     if constexpr (!Shape::kPrefill) softmax_[0].IgnoreRowsFrom(tile_.rows - FirstRow());
-    const Scoring scoring(p_, p_.scale * (kQuantised ? key_scale * CodeUnit(p_.cache.type) : 1));
+    const FragmentScoring scoring(p_, kQuantised ? key_scale * CodeUnit(p_.cache.type) : 1);
     const Scanner<BlockSync> scanner = {job_, tile_, table_, static_cast<int>(threadIdx.x), kThreads, {}};
 
     SpanRun run = SpansOf(job_, tile_);
@@ -181,7 +181,7 @@ class Block {
 
   // The turns of Run's loop whose spans follow each other with nothing hidden, without its bookkeeping.
   OA_DEVICE void Stream(const SpanRun& run, uint64_t unmasked, Parts& consuming, Parts& loading, int& slot,
-                        int& load_slot, const Scoring& scoring) {
+                        int& load_slot, const FragmentScoring& scoring) {
     const int lead = stages_ - 1;
     int span = consuming.Span();
     const int end = span + __clzll(__brevll(~(unmasked >> span))) - lead;
@@ -204,18 +204,18 @@ class Block {
   }
 
   template <class Weigher>
-  OA_DEVICE void Step(int stage, int key, const Scoring& scoring, Weigher weigh) {
+  OA_DEVICE void Step(int stage, int key, const FragmentScoring& scoring, Weigher weigh) {
     float scores[kRowTiles][kStepKeys / 2] = {};
     Math::template QueryTimesKeys<Shape::kKeyChannels, kStepKeys, Shape::kQueryPitch, Shape::kKeyPitch>(
         own_queries_, own_keys_ + stage + key * Shape::kKeyPitch, scores);
 #pragma unroll
-    for (int m = 0; m < kRowTiles; ++m) scoring.Cap<T>(p_.softcap > 0, scores[m]);
+    for (int m = 0; m < kRowTiles; ++m) scoring.Cap<T>(p_.scoring.Caps(), scores[m]);
     weigh(scores);
     Math::template WeightsTimesValues<Shape::kValueChannels, kStepKeys, Shape::kValuePitch>(
         scores, own_values_ + stage + key * Shape::kValuePitch, sums_);
   }
 
-  OA_DEVICE void Consume(const SpanRun& run, const Parts& part, int stage, const Scoring& scoring) {
+  OA_DEVICE void Consume(const SpanRun& run, const Parts& part, int stage, const FragmentScoring& scoring) {
     const int span = part.Span();
     const bool masked = table_.masked[span];
 #pragma unroll 1
@@ -229,7 +229,7 @@ class Block {
   }
 
   // A prefill block has no registers to keep the products while it tries.
-  OA_DEVICE bool TryWeigh(const Scoring& scoring, float (&scores)[kRowTiles][kStepKeys / 2]) {
+  OA_DEVICE bool TryWeigh(const FragmentScoring& scoring, float (&scores)[kRowTiles][kStepKeys / 2]) {
     if (Shape::kPrefill) return false;
     float weights[kStepKeys / 2];
     const auto put = [&](int i, float even, float odd) { weights[2 * i] = even, weights[2 * i + 1] = odd; };
@@ -240,7 +240,7 @@ class Block {
   }
 
   // The scores are those of the keys from `offset` on in the span.
-  OA_DEVICE void Weigh(const SpanRun& run, int span, int offset, bool masked, const Scoring& scoring,
+  OA_DEVICE void Weigh(const SpanRun& run, int span, int offset, bool masked, const FragmentScoring& scoring,
                        float (&scores)[kRowTiles][kStepKeys / 2]) {
     if (scoring.adjusts) {
       const int row = Opaque(FirstRow() + FragmentRow());
@@ -253,24 +253,25 @@ class Block {
       const int row = Opaque(FirstRow() + FragmentRow());
 #pragma unroll
       for (int m = 0; m < kRowTiles; ++m) {
-        HideKeys<kStepKeys / 8>(
-            job_, tile_, row + 16 * m, run.FirstKey(span), offset, table_.live[span],
-            [&](int block_row) { return table_.listed[block_row][span]; }, scores[m]);
+        HideKeys<kStepKeys / 8>(offset, scores[m], [&](int half) {
+          return VisibleBits(job_, tile_, row + 16 * m + 8 * half, run.FirstKey(span), table_.live[span],
+                             [&](int block_row) { return table_.listed[block_row][span]; });
+        });
       }
     }
     Update(scoring, scores);
   }
 
-  OA_DEVICE void Update(const Scoring& scoring, float (&scores)[kRowTiles][kStepKeys / 2]) {
+  OA_DEVICE void Update(const FragmentScoring& scoring, float (&scores)[kRowTiles][kStepKeys / 2]) {
 #pragma unroll
-    for (int m = 0; m < kRowTiles; ++m) softmax_[m].template Update<kStepKeys / 8>(p_, scoring, scores[m]);
+    for (int m = 0; m < kRowTiles; ++m) softmax_[m].template Update<kStepKeys / 8>(scoring, scores[m]);
 #pragma unroll
     for (int m = 0; m < kRowTiles; ++m) {
       if (softmax_[m].Moved()) softmax_[m].Rescale(sums_[m]);
     }
   }
 
-  OA_DEVICE void Finish(const Scoring& scoring) {
+  OA_DEVICE void Finish(const FragmentScoring& scoring) {
     const bool faulty = table_.faulty || tile_.sequence.fault != SequenceFault::kNone;
     if constexpr (Shape::kPrefill) {
 #pragma unroll

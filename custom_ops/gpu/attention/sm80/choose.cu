@@ -10,6 +10,7 @@ AttentionKernel Choose(const Job& job, const Device& device, int64_t rows);
 }  // namespace sm80
 
 AttentionKernel ChooseSm80Kernel(const Job& job, const Device& device, int64_t rows) {
+  if (device.code_version < kFirstWithAllTypes && job.problem.type != DataType::kFloat16) return {};
   return WithDataType(job.problem.type, [&](auto zero) -> AttentionKernel {
     using T = decltype(zero);
     using sm80::Storage;

@@ -34,7 +34,7 @@ OA_DEVICE void PrefetchKeys(const Job& job, const ItemPlace& place, int kv_head)
   const auto read = [](const int32_t* from) { return __ldcg(from); };
   const int held = p.cache.paging.table ? p.lengths.total : Min(p.lengths.total, p.cache.rows);
   const int keys = Min(Max(read(p.lengths.keys + place.entry), 0), held);
-  const int begin = p.mask.window < 0 ? 0 : Max(keys - p.query_length - p.mask.window, 0);
+  const int begin = Band(p.mask, keys - p.query_length - 1, keys).begin;
   const int key = FirstSpanFrom(job.tiling, place.split, begin) * kSpan + threadIdx.x % kSpan;
   if (key >= keys) return;
   const CacheSlot slot = FindSlot(p.cache, {}, place.entry, key, read);
@@ -51,7 +51,8 @@ template <class Shape>
 OA_DEVICE void Prefetch(const Job& job, const ItemPlace& place, int kv_head) {
   if (job.tiling.compact) return;  // the entry is not known yet
   PrefetchInputs<Shape>(job, place, kv_head);
-  if (!job.problem.mask.blocks.rows && !job.problem.lengths.sliding_rows) PrefetchKeys<Shape>(job, place, kv_head);
+  const AttentionProblem& p = job.problem;
+  if (!p.mask.blocks.rows && !p.lengths.sliding_rows && p.lengths.keys) PrefetchKeys<Shape>(job, place, kv_head);
 }
 
 }  // namespace oa::gpu::sm80

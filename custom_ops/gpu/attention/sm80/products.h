@@ -49,7 +49,16 @@ OA_DEVICE uint32_t RoundToTf32(float value) {
 template <class T>
 OA_DEVICE void Mma(const uint32_t (&a)[4], uint32_t b0, uint32_t b1, float* sums) {
   if constexpr (std::is_same_v<T, Half>) {
+#if __CUDA_ARCH__ >= 800
     OA_MMA("m16n8k16", "f16");
+#else
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+          : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+          : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+    }
+#endif
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     OA_MMA("m16n8k16", "bf16");
   } else {

@@ -13,7 +13,8 @@ inline constexpr int kMaxStages = 4;
 inline constexpr int kBytesInFlight = 48 << 10;
 inline constexpr int kRingAlignment = 128;
 inline constexpr int kTileBytes = RoundUp<int>(sizeof(QueryTile), 16);
-inline constexpr int kReservedPerBlock = 1024;  // of shared memory, by the driver
+// Of K in a stage, at most. With V that is 32 KiB, so that two blocks fit a multiprocessor of Hopper.
+inline constexpr int kLargestKeyBytes = 16 << 10;
 
 struct Fit {
   int row_warps;  // 1, 2 or 4
@@ -22,7 +23,7 @@ struct Fit {
   size_t shared_bytes;
 };
 
-template <class T, Storage kStored, int kChannels, bool kIsPrefill>
+template <class T, Storage kStored, int kChannels, bool kIsPrefill, int kKeyBudget = kLargestKeyBytes>
 struct Shape {
   using Data = T;
   static constexpr Storage kStorage = kStored;
@@ -36,8 +37,7 @@ struct Shape {
   static constexpr int kValueSlices = kChannels / kValueChannels;
   // Two tiles of 16 rows halve the reads of shared memory, where the registers allow them.
   static constexpr int kRowTiles = kPrefill && kChannels * sizeof(T) <= 256 ? 2 : 1;
-  // A stage is at most about 32 KiB, so that two blocks fit a multiprocessor.
-  static constexpr int kStageKeys = Min(kSpan, Max(16, (16 << 10) / (kChannels * kBits / 8)));
+  static constexpr int kStageKeys = Min(kSpan, Max(16, kKeyBudget / (kChannels * kBits / 8)));
   static constexpr int kStepKeys = kPrefill ? kStageKeys : 16;
   // What the registers allow.
   static constexpr int kResident = kPrefill || kChannels > 128 ? 2 : 3;
@@ -49,17 +49,34 @@ struct Shape {
   static constexpr int kStageBytes = kKeyBytes + kStageKeys * kValuePitch;
   static constexpr int kResultPitch = kValueChannels + 8;  // floats; see WarpResults
 
-  static OA_SHARED int Rows(int row_warps) { return row_warps * kRowTiles * 16; }
+  // The same with half the keys in a stage, for a card with less shared memory.
+  using Smaller = Shape<T, kStored, kChannels, kIsPrefill, kKeyBytes / 2>;
+
+  static OA_SHARED constexpr int Rows(int row_warps) { return row_warps * kRowTiles * 16; }
+
+  static constexpr int SharedBytes(int table_bytes, int row_warps, int stages) {
+    const int results = kPrefill ? 0 : Min(kWarps, row_warps * kStageKeys / kStepKeys) * 16 * kResultPitch * 4;
+    return kTileBytes + table_bytes + Rows(row_warps) * kQueryPitch + kRingAlignment +
+           Max(stages * kStageBytes, results);
+  }
+
+  // With any options, on every card that multiplies T.
+  static constexpr bool FitsEveryCard() {
+    for (const Card& card : kCards) {
+      if (card.capability < kFirstWithAllTypes && !std::is_same_v<T, Half>) continue;
+      if (SharedBytes(sizeof(SpanTable), kPrefill ? kWarps : 1, 2) > card.shared.per_block) return false;
+    }
+    return true;
+  }
 
   // The fewest rows that cover `rows`, then the most bytes in flight. `alone`: no multiprocessor gets two blocks.
   static Fit Fitting(const AttentionProblem& p, const Device& device, int64_t rows, bool alone) {
     Fit best = {};
     for (int row_warps = kPrefill || rows > 32 ? 4 : rows > 16 ? 2 : 1; row_warps && !best.resident; row_warps /= 2) {
       for (int stages = 2; stages <= (kPrefill ? 2 : kMaxStages); ++stages) {
-        const int ring = Max(stages * kStageBytes, kPrefill ? 0 : kWarps * 16 * kResultPitch * 4);
-        const int bytes = kTileBytes + SpanTable::Bytes(p) + Rows(row_warps) * kQueryPitch + kRingAlignment + ring;
-        const int resident = Min(alone ? 1 : kResident, device.shared_per_multiprocessor / (bytes + kReservedPerBlock));
-        if (bytes <= device.shared_per_block && resident * (stages - 1) > best.resident * (best.stages - 1)) {
+        const int bytes = SharedBytes(SpanTable::Bytes(p), row_warps, stages);
+        const int resident = Min(alone ? 1 : kResident, device.shared.per_multiprocessor / (bytes + kReservedPerBlock));
+        if (bytes <= device.shared.per_block && resident * (stages - 1) > best.resident * (best.stages - 1)) {
           best = {row_warps, stages, resident, static_cast<size_t>(bytes)};
         }
       }

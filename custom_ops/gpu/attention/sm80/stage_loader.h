@@ -26,13 +26,15 @@ class RowLoader {
         bytes_(bytes - OwnByte()) {}
 
   // `slot` counts from `first_row`, and `stage` from `to`, in bytes. Bit i of `live` stands for row i.
+  template <bool kAllLive = false>
   OA_DEVICE void LoadAligned(CacheSlot slot, int stage, uint32_t live) const {
     const char* from = Source(slot);
     live >>= OwnRow();
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
       const int row = i * 32 / kPieces, byte = i * 32 % kPieces * 16;
-      CopyAsync(Target(stage, i), Advance(from, row, view_.row_stride) + byte, byte < bytes_ && live >> row & 1);
+      CopyAsync(Target(stage, i), Advance(from, row, view_.row_stride) + byte,
+                byte < bytes_ && (kAllLive || live >> row & 1));
     }
   }
 
@@ -45,16 +47,6 @@ class RowLoader {
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
       CopyAsync(Target(stage, i), from + i * 32 * 16, true);
-    }
-  }
-
-  // Rows that are all live.
-  OA_DEVICE void LoadLive(CacheSlot slot, int stage) const {
-    const char* from = Source(slot);
-#pragma unroll
-    for (int i = 0; i < kRounds; ++i) {
-      const int row = i * 32 / kPieces, byte = i * 32 % kPieces * 16;
-      CopyAsync(Target(stage, i), Advance(from, row, view_.row_stride) + byte, byte < bytes_);
     }
   }
 
@@ -133,8 +125,8 @@ class StageLoader {
   }
 
   OA_DEVICE void LoadLive(CacheSlot slot, int stage) const {
-    keys_.LoadLive(slot, stage);
-    values_.LoadLive(slot, stage);
+    keys_.template LoadAligned</*kAllLive=*/true>(slot, stage, 0);
+    values_.template LoadAligned</*kAllLive=*/true>(slot, stage, 0);
   }
 
  private:

@@ -9,9 +9,6 @@
 namespace oa::gpu::sm90 {
 
 inline constexpr int kThreads = 3 * kWarpgroup;
-inline constexpr int kSwizzleAlignment = 1024;
-
-Arguments MakeArguments(const Job& job);
 
 template <class Shape>
 __global__ void __launch_bounds__(kThreads, 1) Attention(const OA_GRID_CONSTANT Arguments arguments) {
@@ -24,8 +21,7 @@ __global__ void __launch_bounds__(kThreads, 1) Attention(const OA_GRID_CONSTANT 
     shared.plans.Init(32, kConsumerWarps + 32);
     for (Barrier& barrier : shared.announced) barrier.Init(1);
     FenceForAsyncReads();
-    asm volatile("prefetch.tensormap [%0];" ::"l"(&arguments.keys));
-    asm volatile("prefetch.tensormap [%0];" ::"l"(&arguments.values));
+    PrefetchMaps(arguments);
   }
   __syncthreads();
   AwaitPreviousKernel();
@@ -55,21 +51,21 @@ void LaunchShape(const Job& job, const Queue& queue) {
 
 template <class Shape>
 AttentionKernel KernelOf(const Job& job) {
-  AttentionKernel kernel = {LaunchShape<Shape>, kRows};
-  kernel.persistent = true;
+  AttentionKernel kernel = {"sm90", LaunchShape<Shape>, kRows};
+  kernel.persistent = kernel.needs_key_bits = true;
   kernel.transforms_queries = RotatesQueries<Shape>(job);
   return kernel;
 }
 
 // Heads are padded with zeros to the next sizes listed here, in shared memory only.
-template <class T, bool kCapped>
+template <class T, Variant kVariant>
 AttentionKernel Choose(const Job& job) {
   const auto fits = [&p = job.problem](int key, int value) { return p.head_size <= key && p.value_head_size <= value; };
-  if (fits(64, 64)) return KernelOf<Shape<T, 64, 64, kCapped>>(job);
-  if (fits(96, 96)) return KernelOf<Shape<T, 96, 96, kCapped>>(job);
-  if (fits(128, 128)) return KernelOf<Shape<T, 128, 128, kCapped>>(job);
-  if (fits(192, 128)) return KernelOf<Shape<T, 192, 128, kCapped>>(job);
-  if (fits(256, 256)) return KernelOf<Shape<T, 256, 256, kCapped>>(job);
+  if (fits(64, 64)) return KernelOf<Shape<T, 64, 64, kVariant>>(job);
+  if (fits(96, 96)) return KernelOf<Shape<T, 96, 96, kVariant>>(job);
+  if (fits(128, 128)) return KernelOf<Shape<T, 128, 128, kVariant>>(job);
+  if (fits(192, 128)) return KernelOf<Shape<T, 192, 128, kVariant>>(job);
+  if (fits(256, 256)) return KernelOf<Shape<T, 256, 256, kVariant>>(job);
   return {};
 }
 

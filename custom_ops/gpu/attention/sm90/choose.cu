@@ -1,6 +1,6 @@
-// The host's side of the Hopper kernel: which jobs it takes, and the tensor maps through which it reads the cache.
+// The host's side of the Hopper kernels: which jobs they take, and the tensor maps through which they read the cache.
 #include "core/error.h"
-#include "gpu/attention/sm90/pipeline.h"
+#include "gpu/attention/sm90/tma.h"
 
 namespace oa::gpu {
 namespace sm90 {
@@ -46,21 +46,52 @@ Arguments MakeArguments(const Job& job) {
 }
 
 // The build compiles each of these in a file of its own.
-template <class T, bool kCapped>
+template <class T, Variant kVariant>
 AttentionKernel Choose(const Job& job);
 
 template <class T>
-AttentionKernel ChooseFor(const Job& job) {
-  return job.problem.softcap > 0 ? Choose<T, true>(job) : Choose<T, false>(job);
+AttentionKernel ChooseSmallHeads(int channels, int groups);
+
+// How many warpgroups share their keys in the kernel for small heads; 0 if it should not run.
+int CountSmallHeadGroups(const Job& job, const Device& device, int64_t rows, int channels) {
+  const AttentionProblem& p = job.problem;
+  if (channels > 80 || p.cache.paging.table || p.cache.paging.slots || p.mask.blocks.rows || job.query_alignment < 4 ||
+      !job.whole_output)
+    return 0;
+  if (rows <= 64 && !p.cache.is_input) return 0;
+  // Wider heads need three warpgroups to keep up with the other kernel, and then only gain on short entries.
+  if (channels > 64) return rows <= 1024 ? 3 : 0;
+  // More warpgroups read less from L2. Fewer visit fewer hidden keys, leave fewer rows empty and fill the GPU sooner.
+  const bool few_keys =
+      NeedsReaches(p) || WidestBand(p, 0) < Min(p.lengths.total, 1024) || (p.Ragged() && rows <= 1024);
+  const auto suits = [&](int tile_rows) {
+    const bool fills =
+        rows * p.batch * p.kv_heads >= int64_t{tile_rows} * device.multiprocessors * (256 / tile_rows) * 3 / 4;
+    return fills && rows > 128 && 8 * RoundUp<int64_t>(rows, tile_rows) <= 9 * RoundUp<int64_t>(rows, 64);
+  };
+  return few_keys ? 1 : !p.mask.causal && !p.Ragged() && suits(256) ? 4 : suits(128) ? 2 : 1;
+}
+
+template <class T>
+AttentionKernel ChooseFor(const Job& job, const Device& device, int64_t rows) {
+  const int channels = Max(job.problem.head_size, job.problem.value_head_size);
+  if (const int groups = CountSmallHeadGroups(job, device, rows, channels))
+    return ChooseSmallHeads<T>(channels, groups);
+  if (rows <= 64) return {};
+  const AttentionProblem& p = job.problem;
+  if (p.scoring.bias.data || NeedsReaches(p) || !job.whole_output || (!p.scoring.Caps() && !(p.scoring.gain > 0)))
+    return Choose<T, kAnyOptions>(job);
+  return p.scoring.Caps() ? Choose<T, kCappedOnly>(job) : Choose<T, kNoOptions>(job);
 }
 
 }  // namespace sm90
 
-AttentionKernel ChooseSm90Kernel(const Job& job) {
+AttentionKernel ChooseSm90Kernel(const Job& job, const Device& device, int64_t rows) {
   const AttentionProblem& p = job.problem;
   if (p.type == DataType::kFloat32 || p.cache.type != p.type) return {};
   if (job.cache_alignment < 16 || p.cache.rows == 0 || sm90::CountBlocks(p) == 0) return {};
-  return p.type == DataType::kFloat16 ? sm90::ChooseFor<Half>(job) : sm90::ChooseFor<BFloat16>(job);
+  return p.type == DataType::kFloat16 ? sm90::ChooseFor<Half>(job, device, rows)
+                                      : sm90::ChooseFor<BFloat16>(job, device, rows);
 }
 
 }  // namespace oa::gpu

@@ -25,7 +25,11 @@ class Consumer {
 
  public:
   OA_DEVICE Consumer(const Job& job, Shared<Shape>& shared, int group)
-      : job_(job), shared_(shared), group_(group), scoring_(job.problem, job.problem.scale) {}
+      : job_(job),
+        shared_(shared),
+        group_(group),
+        scoring_(Shape::kGeneral ? FragmentScoring(job.problem)
+                                 : FragmentScoring::Unadjusted(job.problem, Shape::kCapped)) {}
 
   // The tiles of all work items form one stream, so an item's first products overlap the end of the one before.
   OA_DEVICE void Run() {
@@ -47,7 +51,7 @@ class Consumer {
       const unsigned previous = tiles_++;
       const uint32_t previous_flags = flags;
       if (flags & (Tile::kDirty | Tile::kLast)) {
-        if (flags & Tile::kDirty) ClearDeadValues(previous);
+        if (flags & Tile::kDirty) ClearValues(previous);
         if (flags & Tile::kLast && !AwaitItem(++item)) break;
       }
       shared_.keys.AwaitFull(tiles_);
@@ -101,7 +105,8 @@ class Consumer {
   }
 
   OA_DEVICE void Write(unsigned item, uint32_t flags, const RunningSoftmax& softmax, const float (&sums)[kSums]) const {
-    WriteRows<T>(job_, Item(item), Row(), softmax, scoring_.unit, flags & Tile::kFaulty, sums);
+    WriteRows<T, /*kWholeOutput=*/!Shape::kGeneral>(job_, Item(item), Row(), softmax, scoring_.unit,
+                                                    flags & Tile::kFaulty, sums);
   }
 
   // The shuffle tells the compiler that the warp agrees, which keeps the loop's counters in uniform registers.
@@ -138,6 +143,7 @@ class Consumer {
     shared_.keys.Release(tiles_);
     if (flags & Tile::kLast) shared_.queries.Release(item);
     Cap(scores, capped, kScores);
+    if constexpr (Shape::kGeneral) scoring_.Cap<T>(job_.problem.scoring.Caps(), scores);
   }
 
   // The long way from scores to weights.
@@ -154,30 +160,23 @@ class Consumer {
     if (flags & Tile::kMasked) {
 #pragma unroll
       for (int i = 0; i < Shape::kSpans; ++i) {
-        HideKeys<kSpan / 8>(
-            job_, tile, Row(), keys.first_key[i], 0, keys.live[i],
-            [&](int block_row) { return keys.listed[i][block_row]; }, scores + i * kSpan / 2);
+        HideKeys<kSpan / 8>(0, scores + i * kSpan / 2, [&](int half) {
+          return VisibleBits</*kReaches=*/Shape::kGeneral>(job_, tile, Row() + 8 * half, keys.first_key[i],
+                                                           keys.live[i],
+                                                           [&](int block_row) { return keys.listed[i][block_row]; });
+        });
       }
     }
-    softmax.Update<kScores / 4>(job_.problem, scoring_, scores);
+    softmax.Update<kScores / 4>(scoring_, scores);
     by_polynomial_ = kHasPolynomial && polynomial_.Suits<kScores>(softmax);
 #pragma unroll
     for (int i = 0; i < kScores / 2; ++i) weights[i] = Pack<T>(scores[2 * i], scores[2 * i + 1]);
   }
 
-  // TMA cannot leave out single rows. Both warpgroups write the same zeros, so neither waits for the other.
-  OA_DEVICE void ClearDeadValues(unsigned n) const {
+  OA_DEVICE void ClearValues(unsigned n) const {
     shared_.values.AwaitFull(n);
-    const int key = threadIdx.x % kWarpgroup;
-    if (key < Shape::kKeys && !(shared_.key_tiles[n % kPlannedTiles].live[key / kSpan] >> key % kSpan & 1)) {
-#pragma unroll 4
-      for (int channel = 0; channel < Shape::kValueChannels; channel += kChunk) {
-        char* to = shared_.value_data[shared_.values.Slot(n)] + SwizzledOffset(Shape::kKeys, key, channel);
-        *reinterpret_cast<uint4*>(to) = {};
-      }
-    }
-    FenceForAsyncReads();
-    asm volatile("bar.sync %0, 128;" ::"r"(kGroupBarrier + group_) : "memory");
+    ClearDeadValues<Shape::kKeys, Shape::kValueChannels>(
+        shared_.key_tiles[n % kPlannedTiles].live, shared_.value_data[shared_.values.Slot(n)], kGroupBarrier + group_);
   }
 
   template <class Between>
@@ -212,7 +211,7 @@ class Consumer {
   const Job& job_;
   Shared<Shape>& shared_;
   const int group_;
-  const Scoring scoring_;
+  const FragmentScoring scoring_;
   const PolynomialCap polynomial_{scoring_};
   bool by_polynomial_ = false;  // the next tile is capped along with its exponentials
   unsigned tiles_ = 0;          // the number of the current key tile

@@ -129,12 +129,7 @@ OA_DEVICE void LoadKeys(const Arguments& arguments, Shared<Shape>& shared) {
       if (lane == 0) channel.Full(n).ArriveExpecting(channel.kSlotBytes);
       __syncwarp();
       if (panel >= panels || !starts_box) return;
-      asm volatile(
-          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], "
-          "[%6];" ::"r"(SharedAddress(buffers[channel.Slot(n)] + offset)),
-          "l"(&map), "r"(panel * kPanel), "r"(slot.row), "r"(head), "r"(slot.block),
-          "r"(SharedAddress(&channel.Full(n)))
-          : "memory");
+      LoadBox(map, panel, head, slot, buffers[channel.Slot(n)] + offset, channel.Full(n));
     };
     load(shared.keys, shared.key_data, arguments.keys, Shape::kKeyPanels);
     load(shared.values, shared.value_data, arguments.values, Shape::kValuePanels);

@@ -1,33 +1,22 @@
 // What the roles of the Hopper kernel share: tile sizes, shared memory, and the barriers that pass it between them.
 #pragma once
 
-#include <cuda.h>
-
-#include "gpu/attention/sm90/wgmma.h"
+#include "gpu/attention/sm90/tma.h"
 #include "gpu/common/spans.h"
 
 namespace oa::gpu::sm90 {
 
 inline constexpr int kRows = 128;
-inline constexpr int kWarpgroup = 128;
 inline constexpr int kConsumerWarps = 8;
 inline constexpr int kQueryLoaders = 64;  // threads
 inline constexpr int kPlannedTiles = 8;   // how far the planner may run ahead
 // Needs no barrier against overwriting, because every work item has a tile.
 inline constexpr int kItemRing = 2 * kPlannedTiles;
 
-struct Arguments {
-  CUtensorMap keys;  // (channel, row, head, block), in boxes of one panel by `box_rows`
-  CUtensorMap values;
-  Job job;
-  int box_rows;
-};
-
-// Softcap has kernels of its own: its branches in the main loop would cost every other call up to 5% (H200).
-template <class T, int kKeySize, int kValueSize, bool kHasCap>
+template <class T, int kKeySize, int kValueSize, Variant kVariant>
 struct Shape {
   using Data = T;
-  static constexpr bool kCapped = kHasCap;
+  static constexpr bool kCapped = kVariant == kCappedOnly, kGeneral = kVariant == kAnyOptions;
   static constexpr int kKeyChannels = kKeySize, kValueChannels = kValueSize;
   static constexpr int kKeyPanels = CeilDiv(kKeySize, kPanel), kValuePanels = CeilDiv(kValueSize, kPanel);
   // The registers bound the keys of a tile, and 227 KiB of shared memory the buffers.
@@ -38,35 +27,6 @@ struct Shape {
   static constexpr int kConsumerRegisters = kValueSize > 128 ? 224 : 216;
   static constexpr int kLoaderRegisters = 504 - 2 * kConsumerRegisters;
   static constexpr int kPanelBytes = kKeys * kPanelRowBytes;
-};
-
-// An mbarrier. Uses are numbered from 0.
-class Barrier {
- public:
-  OA_DEVICE void Init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(SharedAddress(this)), "r"(arrivals) : "memory");
-  }
-
-  OA_DEVICE void Arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(SharedAddress(this)) : "memory");
-  }
-
-  OA_DEVICE void ArriveExpecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(SharedAddress(this)), "r"(bytes)
-                 : "memory");
-  }
-
-  // Use -1 counts as complete.
-  OA_DEVICE void Await(unsigned use) {
-    asm volatile(
-        "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }" ::"r"(
-            SharedAddress(this)),
-        "r"(use % 2)
-        : "memory");
-  }
-
- private:
-  uint64_t state_;
 };
 
 // A ring of buffers that one role fills and the consumers empty. `n` counts all the fillings.
@@ -130,8 +90,5 @@ struct Shared {
   KeyTile<Shape::kSpans> key_tiles[kPlannedTiles];
   SpanTable table;
 };
-
-// Makes this thread's writes to shared memory visible to the tensor cores and to TMA.
-OA_DEVICE void FenceForAsyncReads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 }  // namespace oa::gpu::sm90

@@ -12,7 +12,7 @@ namespace oa::gpu::sm90 {
 // off by less than 2^-26 of the reference's.
 class PolynomialCap {
  public:
-  OA_DEVICE explicit PolynomialCap(const Scoring& scoring) : unit_(scoring.unit * kLog2E) {
+  OA_DEVICE explicit PolynomialCap(const FragmentScoring& scoring) : unit_(scoring.unit * kLog2E) {
     const float inner = scoring.inner, square = inner * inner;
     a_ = 0.99993684f * unit_ * inner;
     b_ = -0.33012763f * unit_ * inner * square;

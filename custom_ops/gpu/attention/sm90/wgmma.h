@@ -43,16 +43,31 @@ OA_DEVICE void Pin(uint32_t (&registers)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
+template <class T>
+OA_DEVICE uint32_t AddPairs(uint32_t a, uint32_t b) {
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+}
+
 // clang-format off
-#define OA_NAMES_64 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
-                    "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define OA_NAMES_96 OA_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define OA_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define OA_NAMES_48 OA_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define OA_NAMES_64 OA_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define OA_NAMES_80 OA_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define OA_NAMES_96 OA_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define OA_NAMES_128 OA_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define OA_FOUR(use, i) use(d[i]), use(d[i + 1]), use(d[i + 2]), use(d[i + 3])
-#define OA_SIXTEEN(use, i) OA_FOUR(use, i), OA_FOUR(use, i + 4), OA_FOUR(use, i + 8), OA_FOUR(use, i + 12)
-#define OA_SUMS_64(use) OA_SIXTEEN(use, 0), OA_SIXTEEN(use, 16)
-#define OA_SUMS_96(use) OA_SUMS_64(use), OA_SIXTEEN(use, 32)
-#define OA_SUMS_128(use) OA_SUMS_96(use), OA_SIXTEEN(use, 48)
+#define OA_EIGHT(use, i) OA_FOUR(use, i), OA_FOUR(use, i + 4)
+#define OA_SUMS_32(use) OA_EIGHT(use, 0), OA_EIGHT(use, 8)
+#define OA_SUMS_48(use) OA_SUMS_32(use), OA_EIGHT(use, 16)
+#define OA_SUMS_64(use) OA_SUMS_48(use), OA_EIGHT(use, 24)
+#define OA_SUMS_80(use) OA_SUMS_64(use), OA_EIGHT(use, 32)
+#define OA_SUMS_96(use) OA_SUMS_80(use), OA_EIGHT(use, 40)
+#define OA_SUMS_128(use) OA_SUMS_96(use), OA_EIGHT(use, 48), OA_EIGHT(use, 56)
 #define OA_WGMMA_OF(type, n, use, operands, ...)                                                                    \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" OA_NAMES_##n "}, " operands ";" \
                : OA_SUMS_##n(use) : __VA_ARGS__)
@@ -74,15 +89,31 @@ OA_DEVICE void MultiplyShared(uint32_t a, uint32_t b, float* d) {
   }
 }
 
+#define OA_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(FullDescriptor(b))
+
+// The same for 64 keys, with a in registers.
+template <class T, bool kAdds>
+OA_DEVICE void MultiplyRegistersByKeys(const uint32_t* a, uint32_t b, float* d) {
+  constexpr int kColumns = 64;
+  if constexpr (kAdds) {
+    OA_WGMMA(64, "+f", "{%32, %33, %34, %35}, %36, 1, 1, 1, 0", OA_INPUTS);
+  } else {
+    OA_WGMMA(64, "=f", "{%32, %33, %34, %35}, %36, 0, 1, 1, 0", OA_INPUTS);
+  }
+}
+
 // d += a b, over 16 rows of b, with a in registers.
 template <class T, int kColumns>
 OA_DEVICE void MultiplyRegisters(const uint32_t* a, uint32_t b, float* d) {
-  static_assert(kColumns == 64 || kColumns == 96 || kColumns == 128);
-#define OA_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(FullDescriptor(b))
+  static_assert(kColumns % 16 == 0 && kColumns >= 32 && (kColumns <= 96 || kColumns == 128));
+  OA_WGMMA(32, "+f", "{%16, %17, %18, %19}, %20, 1, 1, 1, 1", OA_INPUTS);
+  OA_WGMMA(48, "+f", "{%24, %25, %26, %27}, %28, 1, 1, 1, 1", OA_INPUTS);
   OA_WGMMA(64, "+f", "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", OA_INPUTS);
+  OA_WGMMA(80, "+f", "{%40, %41, %42, %43}, %44, 1, 1, 1, 1", OA_INPUTS);
   OA_WGMMA(96, "+f", "{%48, %49, %50, %51}, %52, 1, 1, 1, 1", OA_INPUTS);
   OA_WGMMA(128, "+f", "{%64, %65, %66, %67}, %68, 1, 1, 1, 1", OA_INPUTS);
-#undef OA_INPUTS
 }
+
+#undef OA_INPUTS
 
 }  // namespace oa::gpu::sm90

@@ -12,22 +12,25 @@ from ort_attention.passes.unfuse.terms import Expansion, Term
 def visibility(e: Expansion, position: Term, is_real: Term, keys: Term, total: Term) -> Term:
     """[batch, head or 1, query, key], from the queries' `position` and `is_real`, [batch, query], and each T."""
     key, query = e.count(total), position.unsqueeze(1, 3)
-    visible = exists = is_real.unsqueeze(1, 3) & (key < keys.unsqueeze(1, 3))
+    after = before = is_real.unsqueeze(1, 3) & (key < keys.unsqueeze(1, 3))  # the lower bounds, and the upper ones
+    exists = after
     if e.attribute("is_causal" if e.node.op_type == "PagedAttention" else "causal", 1):
-        visible &= key <= query
+        before &= key <= query
     if (window := e.attribute("local_window_size", -1)) >= 0:
-        visible &= query - key < window
+        after &= query - key < window
     if (left := e.attribute("left_window_size", -1)) >= 0:
-        visible &= query - key <= left
+        after &= query - key <= left
     if (right := e.attribute("right_window_size", -1)) >= 0:
-        visible &= key - query <= right
+        before &= key - query <= right
     if "key_starts" in e:
-        visible &= key >= e["key_starts"].integers().unsqueeze(1, 3)
+        after &= key >= e["key_starts"].integers().unsqueeze(1, 3)
     if "key_ends" in e:
-        visible &= key < e["key_ends"].integers().unsqueeze(1, 3)
+        before &= key < e["key_ends"].integers().unsqueeze(1, 3)
+    visible = after & before
     if "query_segments" in e:
         same = e["query_segments"].unsqueeze(1, 3).equals(e["key_segments"].part(1, 0, total).unsqueeze(1, 2))
-        visible = visible | (same & exists) if e.attribute("segment_union", 0) else visible & same
+        union = e.attribute("segment_union", 0)
+        visible = visible | (same & (exists if union == 1 else after)) if union else visible & same
     if "key_mask" in e:
         visible &= ~e["key_mask"].integers().part(1, 0, total).unsqueeze(1, 2).equals(0)
     if "block_row_indices" in e:

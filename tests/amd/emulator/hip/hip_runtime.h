@@ -31,6 +31,7 @@ float __shfl_xor(float value, int distance, int width);
 uint64_t __ballot(int predicate);
 
 inline void atomicOr(unsigned long long* word, unsigned long long bits) { *word |= bits; }
+inline int __popcll(uint64_t bits) { return __builtin_popcountll(bits); }
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
 inline float __fdividef(float x, float y) { return x / y; }
@@ -47,6 +48,7 @@ floatx4 __builtin_amdgcn_mfma_f32_16x16x4f32(float a, float b, floatx4 c, int, i
 
 enum hipError_t { hipSuccess = 0, hipErrorInvalidValue = 1, hipErrorOutOfMemory = 2 };
 enum hipMemcpyKind { hipMemcpyDeviceToDevice = 3, hipMemcpyDefault = 4 };
+enum hipStreamCaptureStatus { hipStreamCaptureStatusNone = 0 };
 using hipStream_t = struct Stream*;
 
 struct hipDeviceProp_t {
@@ -67,6 +69,7 @@ hipError_t hipMalloc(void** memory, size_t bytes);
 hipError_t hipFree(void* memory);
 hipError_t hipMemcpy(void* to, const void* from, size_t bytes, hipMemcpyKind kind);
 hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKind kind, hipStream_t stream);
+inline hipError_t hipStreamIsCapturing(hipStream_t, hipStreamCaptureStatus*) { return hipSuccess; }
 hipError_t hipStreamSynchronize(hipStream_t stream);
 hipError_t hipDeviceSynchronize();
 // Only for a kernel with one parameter, a large struct.
