@@ -49,6 +49,20 @@ const IsaKernels& FindIsa(const std::string& name, const char* source) {
   Reject(source, " must name an instruction set that this CPU has (", choices, "), but is ", Quoted(name));
 }
 
+Options ChooseOptions(const SessionEntries& entries) {
+  Options options;
+  options.fast_math = entries.FastMath().Flag().value_or(false);
+  const Setting amx = FromEnvironment("ORT_ATTENTION_AMX");
+  if (amx.value == "emulate") {
+    options.pairs = PairProducts::kEmulatedTiles;
+  } else if (amx.Flag().value_or(true) && MayUseAmx()) {
+    options.pairs = PairProducts::kTiles;
+  } else if (CpuHasFastBFloat16Dot()) {
+    options.pairs = PairProducts::kVectors;
+  }
+  return options;
+}
+
 const Kernels& SelectKernels(const Setting& isa) {
   if (!isa.value.empty()) return FindIsa(isa.value, isa.source.c_str()).operators;
   return RunnableIsas().front().kernels->operators;

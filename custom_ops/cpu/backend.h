@@ -12,9 +12,20 @@
 
 namespace oa::cpu {
 
+// How prefill multiplies a bfloat16 cache, or with `fast_math` a float32 one. Only AVX-512 has a choice.
+enum class PairProducts { kAsFloats, kVectors, kTiles, kEmulatedTiles /* by the scalar kernels, for tests */ };
+
+struct Options {
+  bool fast_math = false;
+  PairProducts pairs = PairProducts::kAsFloats;
+};
+
+// The fastest for this CPU, unless ORT_ATTENTION_AMX says otherwise. Throws Error for a wrong value.
+Options ChooseOptions(const SessionEntries& entries);
+
 // The kernels compiled for one instruction set.
 struct Kernels {
-  void (*attention)(const AttentionPlan& plan, bool fast_math, ThreadPool& pool, Scratch& scratch);
+  void (*attention)(const AttentionPlan& plan, const Options& options, ThreadPool& pool, Scratch& scratch);
   void (*rotary)(const RotaryProblem& problem, ThreadPool& pool, Scratch& scratch);
   void (*norm)(const NormProblem& problem, ThreadPool& pool);
   void (*activation)(const ActivationProblem& problem, ThreadPool& pool);

@@ -1,5 +1,6 @@
 #include "cpu/machine.h"
 
+#include <sys/syscall.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
@@ -7,19 +8,15 @@
 #include <cstdint>
 #include <thread>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 namespace oa::cpu {
 
 int HardwareThreads() {
   static const int threads = std::max(1u, std::thread::hardware_concurrency());
   return threads;
-}
-
-size_t Level2CacheBytes() {
-#ifdef _SC_LEVEL2_CACHE_SIZE
-  static const long reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
-  if (reported > 0) return reported;
-#endif
-  return 512 << 10;
 }
 
 size_t MemoryBytes() {
@@ -41,6 +38,21 @@ bool CpuHasAvx512() {
 
 // Intel has the instruction too, but on a Xeon prefill took 149 ms with it and 95 ms in float32.
 bool CpuHasFastBFloat16Dot() { return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
+
+bool MayUseAmx() {
+  static const bool granted = [] {
+    constexpr unsigned kTilesOfBFloat16 = 1u << 22 | 1u << 24;
+    constexpr int kRequestPermission = 0x1023, kTileData = 18;  // ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
+    unsigned unused, features;
+    return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) &&
+           (features & kTilesOfBFloat16) == kTilesOfBFloat16 &&
+           syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  }();
+  return granted;
+}
+#else
+bool CpuHasFastBFloat16Dot() { return false; }
+bool MayUseAmx() { return false; }
 #endif
 
 }  // namespace oa::cpu

@@ -18,7 +18,7 @@ void ResolveEntry(const AttentionProblem& p, int entry, SegmentSummary* summarie
   const auto id = [&](int query) { return mask.query_segments.At(entry, s.first_token + query); };
   for (int query = 0; query < s.queries; ++query) {
     if (mask.query_segments && (query == 0 || id(query) != id(query - 1))) {
-      segment = FindSegment(mask, s, entry, summaries, id(query));
+      segment = FindSegment(mask, s, entry, summaries, id(query)).AsReach();
     }
     reaches[ReachIndex(p, s, entry, query)] = ResolveReach(p, s, entry, query, segment);
   }

@@ -10,9 +10,11 @@
 namespace oa::cpu {
 namespace {
 
-// Enough tasks to balance the threads, and few enough that their set-up does not show.
-constexpr int kTilesPerThread = 8;
-constexpr int kSplitsPerThread = 4;
+// Enough tasks to balance sixteen threads, and few enough that their set-up does not show on two.
+constexpr int kWantedTiles = 64;
+constexpr int kFewestSplits = 8, kMostSplits = 64;
+constexpr int kCyclesPerExtraSplit = 100'000;
+constexpr int kPanelBytes = 256 << 10;  // of a prefill tile's queries and sums: half of the smallest L2 in use
 constexpr int kMinSplitKeys = 256;
 constexpr int kMinSplitCycles = 25'000;
 constexpr int kSplitAlignment = 16;  // the smallest page
@@ -48,12 +50,11 @@ class Tiler {
   }
 
  private:
-  // More rows share the packing of each key tile, but their queries and sums should leave most of L2 free.
+  // More rows share the packing of each key tile.
   int ChoosePrefillRows() const {
-    const int64_t fitting = Level2CacheBytes() / 4 / (sizeof(float) * (p_.head_size + p_.value_head_size));
+    const int64_t fitting = kPanelBytes / (sizeof(float) * (p_.head_size + p_.value_head_size));
     const int64_t tokens = p_.Tokens(p_.query_length);
-    const int64_t rows =
-        std::min<int64_t>({fitting, tokens * p_.heads / (kTilesPerThread * HardwareThreads()), kMaxPrefillRows});
+    const int64_t rows = std::min<int64_t>({fitting, tokens * p_.heads / kWantedTiles, kMaxPrefillRows});
     return RoundUp(static_cast<int>(std::max<int64_t>(rows, 64)), limits_.panel_rows);
   }
 
@@ -98,13 +99,15 @@ class Tiler {
 
 // The whole problem is cut into about this many splits. Each begins with memory idle, so few and long ones are best:
 // on two Zen 5 cores, int8 decode at 8,192 tokens took 0.54 ms in 8 and 0.89 ms in 256.
-int WantedSplits() { return kSplitsPerThread * HardwareThreads(); }
+int WantedSplits(double cycles) {
+  return static_cast<int>(std::clamp<double>(cycles / kCyclesPerExtraSplit, kFewestSplits, kMostSplits));
+}
 
 int CountSplits(const Task& task, double all_cycles) {
   const int64_t keys = task.keys.end - task.keys.begin;
-  const int64_t fair = std::llround(WantedSplits() * (task.cycles / all_cycles));
+  const int64_t fair = std::llround(WantedSplits(all_cycles) * (task.cycles / all_cycles));
   // Starting and merging a split cost more with each of its heads, so short ones only serve to even out the threads.
-  const int64_t short_ones = std::min<int64_t>(keys * task.tile.kv_heads / kMinSplitKeys, 2 * HardwareThreads());
+  const int64_t short_ones = std::min<int64_t>(keys * task.tile.kv_heads / kMinSplitKeys, WantedSplits(all_cycles) / 2);
   const int64_t long_ones = keys / kMinSplitKeys;
   const int64_t worthwhile = std::min<int64_t>(std::max(long_ones, short_ones), task.cycles / kMinSplitCycles);
   return static_cast<int>(std::min({fair, worthwhile, keys / (2 * kSplitAlignment)}));
@@ -147,7 +150,7 @@ Schedule MakeSchedule(const AttentionProblem& p, const TileLimits& limits, Scrat
   if (tiles == 0) return schedule;
 
   // Rounding gives a split tile at most 4/3 of its share of the splits.
-  const int max_partials = 2 * WantedSplits();
+  const int max_partials = 2 * WantedSplits(cycles);
   const size_t counter_bytes = RoundUp<size_t>(max_partials * sizeof(std::atomic<int>), kCacheLine);
   char* memory = static_cast<char*>(scratch.Allocate(counter_bytes + (tiles + max_partials) * sizeof(Task)));
   schedule.finished_splits = reinterpret_cast<std::atomic<int>*>(memory);

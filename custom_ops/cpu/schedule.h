@@ -1,5 +1,5 @@
-// Cuts an attention problem into tasks. The cuts depend on the problem and the machine, never on the size of the pool
-// or on which thread takes what, so results repeat bit for bit.
+// Cuts an attention problem into tasks. The cuts depend on the problem and the instruction set alone, never on the
+// number of cores or on which thread takes what, so results repeat bit for bit from one host to another.
 #pragma once
 
 #include <atomic>

@@ -14,7 +14,7 @@ class CpuKernel final : public Kernel {
   CpuKernel(const OrtApi* api, const OrtKernelInfo* info, const OperatorSchema& schema, const SessionEntries& entries)
       : Kernel(api, info, schema),
         kernels_(cpu::SelectKernels(entries.Isa())),
-        fast_math_(entries.FastMath().Flag().value_or(false)),
+        options_(cpu::ChooseOptions(entries)),
         allocator_(api_, info) {}
 
  private:
@@ -23,13 +23,13 @@ class CpuKernel final : public Kernel {
     CpuCall(const CpuKernel& kernel, OrtKernelContext* context)
         : ContextCall(kernel, context),
           kernels_(kernel.kernels_),
-          fast_math_(kernel.fast_math_),
+          options_(kernel.options_),
           scratch_(kernel.allocator_) {}
 
     Scratch& scratch() override { return scratch_; }
     bool CanReadValues() const override { return true; }
     size_t MemoryBytes() const override { return cpu::MemoryBytes(); }
-    void Attend(const AttentionPlan& plan) override { kernels_.attention(plan, fast_math_, *this, scratch_); }
+    void Attend(const AttentionPlan& plan) override { kernels_.attention(plan, options_, *this, scratch_); }
     void Rotate(const RotaryProblem& problem) override { kernels_.rotary(problem, *this, scratch_); }
     void Normalise(const NormProblem& problem) override { kernels_.norm(problem, *this); }
     void Activate(const ActivationProblem& problem) override { kernels_.activation(problem, *this); }
@@ -41,7 +41,7 @@ class CpuKernel final : public Kernel {
 
    private:
     const cpu::Kernels& kernels_;
-    const bool fast_math_;
+    const cpu::Options& options_;
     OwnedScratch scratch_;
   };
 
@@ -51,7 +51,7 @@ class CpuKernel final : public Kernel {
   }
 
   const cpu::Kernels& kernels_;
-  const bool fast_math_;
+  const cpu::Options options_;
   const Allocator allocator_;
 };
 

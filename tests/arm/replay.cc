@@ -89,7 +89,7 @@ class ReplayedCall final : public Node, public Call, public Scratch, public Thre
   Scratch& scratch() override { return *this; }
   bool CanReadValues() const override { return true; }
   size_t MemoryBytes() const override { return SIZE_MAX; }
-  void Attend(const AttentionPlan& plan) override { kernels_.attention(plan, /*fast_math=*/false, *this, *this); }
+  void Attend(const AttentionPlan& plan) override { kernels_.attention(plan, {}, *this, *this); }
   void Rotate(const RotaryProblem& problem) override { kernels_.rotary(problem, *this, *this); }
   void Normalise(const NormProblem& problem) override { kernels_.norm(problem, *this); }
   void Activate(const ActivationProblem& problem) override { kernels_.activation(problem, *this); }

@@ -20,7 +20,7 @@ STREAM_CASES = [
     Attention("streams_begin_inside_pages", past=(700, 123), page=16, window=203, head_size=8),
     Attention("one_key_from_each_stream", past=(70, 2), heads=12, kv_heads=12, head_size=512, page=16),
     Attention("heads_shared_between_tasks", new=3, past=(90,), heads=50, kv_heads=50, head_size=16, page=16),
-    Attention("last_bundle_of_each_head", past=(300,), heads=21, kv_heads=3, head_size=44, page=32),
+    Attention("last_row_block_of_each_head", past=(300,), heads=21, kv_heads=3, head_size=44, page=32),
 ]
 
 

@@ -118,7 +118,7 @@ void RunJob(Job& job, const Schedule& schedule, float* partials) {
 
 }  // namespace
 
-void RunAttention(const AttentionPlan& plan, bool fast_math, ThreadPool& pool, Scratch& scratch) {
+void RunAttention(const AttentionPlan& plan, const Options& options, ThreadPool& pool, Scratch& scratch) {
   AttentionProblem p = plan.problem;
   p.mask.reaches = ResolveReaches(p, pool, scratch);
   // Memory is taken before anything is written, so that running out of it leaves the cache as it was.
@@ -136,7 +136,7 @@ void RunAttention(const AttentionPlan& plan, bool fast_math, ThreadPool& pool, S
     Workspace memory;
     LayOutWorkspace(p, schedule, bytes + worker * worker_bytes, memory);
     const Task& task = schedule.tasks[index];
-    Job job{p, task, ResolveSequence(p, task.tile.entry), memory, task.tile.rows * task.tile.kv_heads, fast_math};
+    Job job{p, task, ResolveSequence(p, task.tile.entry), memory, task.tile.rows * task.tile.kv_heads, options};
     RunJob(job, schedule, reinterpret_cast<float*>(bytes + workers_bytes));
   });
   CopyCache(plan.after, p, pool);

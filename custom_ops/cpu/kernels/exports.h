@@ -4,10 +4,11 @@
 #include "core/attention.h"
 #include "core/host.h"
 #include "core/rowwise.h"
+#include "cpu/backend.h"
 
 namespace oa::cpu::OA_ISA {
 
-void RunAttention(const AttentionPlan& plan, bool fast_math, ThreadPool& pool, Scratch& scratch);
+void RunAttention(const AttentionPlan& plan, const Options& options, ThreadPool& pool, Scratch& scratch);
 void RunRotary(const RotaryProblem& problem, ThreadPool& pool, Scratch& scratch);
 void RunNorm(const NormProblem& problem, ThreadPool& pool);
 void RunActivation(const ActivationProblem& problem, ThreadPool& pool);

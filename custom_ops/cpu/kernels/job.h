@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/scoring.h"
+#include "cpu/backend.h"
 #include "cpu/kernels/rows.h"
 #include "cpu/key_tiles.h"
 
@@ -58,7 +59,7 @@ struct Job {
   const Sequence sequence;
   const Workspace& memory;
   const int rows;  // of all the tile's KV heads
-  const bool fast_math;
+  const Options& options;
   Reach reach{};          // of all the rows together
   bool has_gaps = false;  // some row's Reach has
 

@@ -4,13 +4,10 @@
 // of K and V, which therefore are never transposed, and the softmax needs no sum across lanes. Each key tile is packed
 // once and serves every panel of the task.
 #include "cpu/kernels/prefetch.h"
-#include "cpu/kernels/prefill_products.h"
+#include "cpu/kernels/tile_products.h"
 
 namespace oa::cpu::OA_ISA {
 namespace {
-
-// A panel's scores stay in L1, and blocks of six or eight keys divide it. On Zen 5, 64 and 128 are no faster.
-constexpr int kPrefillTileKeys = 96;
 
 // One panel of rows against the keys of a tile that any of those rows can see.
 template <class Arithmetic, int Vectors>
@@ -21,12 +18,12 @@ class Panel {
   Panel(const Job& job, const KeyTile& tile, int first_row)
       : job_(job), tile_(tile), first_row_(first_row), reach_(job.memory.panel_reaches[first_row / kPanelRows]) {
     // Keys are taken in twos. One too many is masked like any other.
-    first_key_ = tile.CountBefore(reach_.some.begin) & -2;
+    first_key_ = tile.CountBefore(reach_.some.begin) & -Arithmetic::kKeyStep;
     keys_ = RoundUp(tile.CountBefore(reach_.some.end), 2) - first_key_;
   }
 
   void Attend(Prefetcher& prefetcher) const {
-    if (keys_ <= 0) return;
+    if (keys_ <= 0 || reach_.some.Empty()) return;
     MultiplyKeys(prefetcher);
     if (job_.p.scoring.Caps()) Cap();
     if (job_.p.scoring.bias.data) AddBias();
@@ -52,8 +49,9 @@ class Panel {
       }
     };
     const float* queries = memory.panel_queries + first_row_ * job_.query_stride();
-    Multiply<Arithmetic, Vectors>({queries, memory.packed_keys + first_key_ * stride, depth, 1, stride, keys_}, fetch,
-                                  [=](int at, int, Vec dot) OA_INLINE_LAMBDA { Store(scores + at, dot * gain); });
+    Arithmetic::template Multiply<Vectors>(
+        {queries, memory.packed_keys + first_key_ * stride, depth, 1, stride, keys_}, fetch,
+        [=](int at, int, Vec dot) OA_INLINE_LAMBDA { Store(scores + at, dot * gain); });
   }
 
   void Cap() const {
@@ -131,11 +129,10 @@ class Panel {
 
   void AddValues(const Vec* decay, Prefetcher& prefetcher) const {
     const Workspace& memory = job_.memory;
-    const int channels = job_.p.value_head_size, stride = PackedStride(channels);
     float* values = memory.panel_values + first_row_ * job_.value_stride();
-    Multiply<Arithmetic, Vectors>(
-        {memory.scores, memory.packed_values + first_key_ / Arithmetic::kPerWord * stride, keys_ / Arithmetic::kPerWord,
-         stride, 1, RoundUp(channels, 2)},
+    Arithmetic::template Multiply<Vectors>(
+        Arithmetic::template ValueProduct<Vectors>(memory.scores, memory.packed_values, first_key_, keys_,
+                                                   job_.p.value_head_size),
         [&]() OA_INLINE_LAMBDA { prefetcher.Step(); },
         [=](int at, int v, Vec sum) OA_INLINE_LAMBDA { Store(values + at, MulAdd(Load(values + at), decay[v], sum)); });
   }
@@ -185,8 +182,9 @@ void AttendPanels(const Job& job) {
   std::memset(memory.panel_values, 0, sizeof(float) * rows * job.value_stride());
   for (int row = 0; row < rows; ++row) memory.sums.max[row] = -kInfinity, memory.sums.sum[row] = 0;
 
-  const int steps = CeilDiv(rows, kPanelRows) * ((kPrefillTileKeys + p.value_head_size) / 8);
-  job.ForEachKeyTile({kPrefillTileKeys, 1}, [&](const KeyTile& tile, const KeyTile& next) {
+  [[maybe_unused]] const typename Arithmetic::Scope scope{};
+  const int steps = CeilDiv(rows, kPanelRows) * ((Arithmetic::kTileKeys + p.value_head_size) / 8);
+  job.ForEachKeyTile({Arithmetic::kTileKeys, 1}, [&](const KeyTile& tile, const KeyTile& next) {
     const int keys = RoundUp(tile.count, 2);
     Arithmetic::PackKeys(p.cache.type, tile.key, keys, p.head_size, memory.packed_keys);
     Arithmetic::PackValues(p.cache.type, tile.value, keys, p.value_head_size, memory.packed_values);
@@ -199,9 +197,15 @@ void AttendPanels(const Job& job) {
 }  // namespace
 
 void AttendPrefill(const Job& job) {
-#ifdef OA_SIMD_AVX512
-  if (job.p.cache.type == DataType::kBFloat16 && CpuHasFastBFloat16Dot()) return AttendPanels<PairArithmetic>(job);
+  const DataType type = job.p.cache.type;
+  if (type == DataType::kBFloat16 || (type == DataType::kFloat32 && job.options.fast_math)) {
+#if defined(OA_SIMD_AVX512)
+    if (job.options.pairs == PairProducts::kTiles) return AttendPanels<TileArithmetic>(job);
+    if (job.options.pairs == PairProducts::kVectors) return AttendPanels<PairArithmetic>(job);
+#elif defined(OA_HAS_TILES)
+    if (job.options.pairs == PairProducts::kEmulatedTiles) return AttendPanels<TileArithmetic>(job);
 #endif
+  }
   AttendPanels<FloatArithmetic>(job);
 }
 

@@ -29,6 +29,16 @@ void AddSums(const Job& job, const Sums& from, const Sums& to) {
   }
 }
 
+struct ScalarMath {
+  DataType type;
+
+  static float Exp(float x) { return __builtin_expf(x); }
+  static float Divide(float a, float b) { return a / b; }
+  float Read(const void* data, int i) const {
+    return WithDataFormat(type, [&](auto format) { return ReadOne<decltype(format)>(data, i); });
+  }
+};
+
 }  // namespace
 
 size_t PartialFloats(const AttentionProblem& p, const Schedule& schedule) {
@@ -48,12 +58,8 @@ bool MergeSplits(const Job& job, const Schedule& schedule, float* partials) {
 }
 
 float RowFactor(const Job& job, int row) {
-  const auto read = [&](const void* data, int i) {
-    return WithDataFormat(job.p.type, [&](auto format) { return ReadOne<decltype(format)>(data, i); });
-  };
   const Sums& sums = job.memory.sums;
-  return WeightFactor(job.p.scoring, job.memory.head[row], sums.max[row], sums.sum[row], read,
-                      [](float x) { return __builtin_expf(x); });
+  return WeightFactor(job.p.scoring, job.memory.head[row], sums.max[row], sums.sum[row], ScalarMath{job.p.type});
 }
 
 void WriteOutput(const Job& job) {

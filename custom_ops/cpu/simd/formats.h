@@ -41,10 +41,12 @@ struct Float16 : Format<16> {
 
 struct BFloat16 : Format<16> {
   static OA_INLINE Vec Decode(const void* from) { return Vec(ZeroExtend(Load<Halves>(from)) << 16); }
-  static OA_INLINE void Encode(void* to, Vec x) {
-    const Words bits = Words(x), rounded = bits + 0x7fff + (bits >> 16 & 1);
-    Store(to, __builtin_convertvector((x == x ? rounded : bits | 0x400000) >> 16, Halves));
+  // Into the upper half of each word.
+  static OA_INLINE Words Round(Vec x) {
+    const Words bits = Words(x);
+    return x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
   }
+  static OA_INLINE void Encode(void* to, Vec x) { Store(to, __builtin_convertvector(Round(x) >> 16, Halves)); }
 };
 
 struct Int8 : Format<8> {
