@@ -40,6 +40,9 @@ LATENT = {
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 MIXED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 IMAGE = {"image_size": 32, "patch_size": 8}
+WINDOWS = {"image_size": 64, "embed_dim": 16, "depths": [2], "num_heads": [2], "window_size": 4}
+STAGES = {"num_encoder_blocks": 2, "depths": [1, 1], "sr_ratios": [4, 1]}
+AUDIO = {"conv_dim": [16] * 7}
 
 LIKE_LLAMA = ("apertus", "ernie4_5", "exaone4", "glm4", "granite", "nanochat", "nemotron", "smollm3", "starcoder2")
 LIKE_BERT = ("albert", "convbert", "electra", "eurobert", "mobilebert", "nomic_bert", "roberta", "xlm")
@@ -71,13 +74,20 @@ ARCHITECTURES = {
         "mpnet": ("mpnet", ENCODER, {}),
         "roformer": ("roformer", ENCODER, {}),
         "vit": ("vit", ENCODER, IMAGE),
-        "swin": (
-            "swin",
-            ENCODER,
-            {"image_size": 64, "embed_dim": 16, "depths": [2], "num_heads": [2], "window_size": 4},
-        ),
-        "wav2vec2": ("wav2vec2", ENCODER, {"conv_dim": [16] * 7}),
+        "swin": ("swin", ENCODER, WINDOWS),
+        "wav2vec2": ("wav2vec2", ENCODER, AUDIO),
         "clip": ("clip", ENCODER, {"text_config": TINY, "vision_config": TINY | IMAGE}),
+        "swinv2": ("swinv2", ENCODER, WINDOWS),
+        "segformer": ("segformer", ENCODER, STAGES | {"hidden_sizes": [16, 32], "num_attention_heads": [1, 2]}),
+        "pvt": ("pvt", ENCODER, {"image_size": 64, "num_attention_heads": [1, 2, 5, 8], "depths": [1] * 4}),
+        "levit": ("levit", ENCODER, {"num_attention_heads": [4, 8, 12], "depths": [1, 1, 1]}),
+        "mobilevit": ("mobilevit", ENCODER, {"image_size": 64}),
+        "yolos": ("yolos", ENCODER, {"image_size": [32, 32], "patch_size": 8}),
+        "hubert": ("hubert", ENCODER, AUDIO),
+        "wavlm": ("wavlm", ENCODER, AUDIO),
+        "wav2vec2-conformer": ("wav2vec2-conformer", ENCODER, AUDIO),
+        "sew-d": ("sew-d", ENCODER, {"conv_dim": [16] * 13}),
+        "ast": ("audio-spectrogram-transformer", ENCODER, {"max_length": 64, "num_mel_bins": 32}),
         "bart": ("bart", TRANSLATOR, SEQ2SEQ),
         "t5": ("t5", TRANSLATOR, {"d_kv": 16, "d_ff": 96, "num_decoder_layers": 2, "decoder_start_token_id": 0}),
     },

@@ -218,6 +218,14 @@ def test_attention_only_leaves_the_rest():
     assert (products(fused), report.changes) == (14, [])
 
 
+def test_a_cast_that_changes_the_type_stays():
+    def merge_heads(g, x):
+        indices = g.MaxPool(g.Unsqueeze(g.Cast(g.ids, to=FLOAT), [1]), kernel_shape=[1], outputs=2)[1]
+        return g.Add(Decoder.merge_heads(g, x), g.Transpose(g.Cast(indices, to=FLOAT), perm=[0, 2, 1]))
+
+    check_decoder(Transformer(merge_heads=merge_heads, layers=1).model(), STEPS[2:], padded=False)
+
+
 def first_projection(model):
     return next(node for node in model.graph if node.op_type == "MatMul")
 

@@ -109,6 +109,23 @@ def test_a_table_bounds_the_length():
     assert (shapes.upper_bound(batch), shapes.upper_bound(tokens)) == (None, 77)
 
 
+def test_a_position_embedding_fixes_the_number_of_patches():
+    g = Graph()
+    patches = g.Reshape(g.input("x", FLOAT, ["batch", 1, "height", "width"]), [0, -1])
+    g.Add(patches, np.zeros(36))
+    g.output(patches, "y")
+    model = g.model()
+    assert Shapes(model.graph, g.opset).dims(model.graph.outputs[0])[1] == 36
+
+
+def test_examples_leave_several_tokens_after_a_long_stride():
+    g = Graph()
+    g.output(g.Conv(g.input("x", FLOAT, ["batch", 1, "samples"]), np.zeros((1, 1, 400)), strides=[640]), "y")
+    model = g.model()
+    shapes = Shapes(model.graph, g.opset)
+    assert shapes.evaluate(shapes.dims(model.graph.outputs[0])[2], example(shapes, 0)) > 1
+
+
 def test_examples_meet_what_convolutions_and_skip_connections_demand():
     g = Graph()
     x = g.Conv(g.input("x", FLOAT, ["batch", 1, "height", "width"]), np.zeros((1, 1, 9, 9)))

@@ -6,9 +6,10 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
-from ort_attention.analysis.kernels import KERNELS, PREDICATES
+from ort_attention.analysis.kernels import KERNELS
 from ort_attention.graph.reading import attribute, constant_of, in_order, needs, op, operands, subgraphs
 
 Type = ir.DataType
@@ -51,16 +52,25 @@ class Fact(NamedTuple):
 
 # Per operator, each output's type, or the input that it takes its type from. The last entry repeats.
 _OUTPUT_TYPES: dict[str, tuple[ir.DataType | int, ...]] = {
-    **dict.fromkeys(PREDICATES, (Type.BOOL,)),
-    **dict.fromkeys(("Shape", "Size", "NonZero", "ArgMax", "ArgMin"), (Type.INT64,)),
-    **dict.fromkeys(("MatMulInteger", "ConvInteger"), (Type.INT32,)),
-    **dict.fromkeys(("Where", "CastLike", "DequantizeLinear", "com.microsoft.DequantizeLinear"), (1,)),
-    **dict.fromkeys(("OneHot", "com.microsoft.MatMulIntegerToFloat", "com.microsoft.GatherBlockQuantized"), (2,)),
+    **dict.fromkeys(("DequantizeLinear", "com.microsoft.DequantizeLinear"), (1,)),
+    **dict.fromkeys(("com.microsoft.MatMulIntegerToFloat", "com.microsoft.GatherBlockQuantized"), (2,)),
+    **dict.fromkeys(("QuantizeLinear", "com.microsoft.QuantizeLinear"), (Type.UINT8,)),
+    **dict.fromkeys(("EyeLike", "RMSNormalization"), (0,)),
     "com.microsoft.EmbedLayerNormalization": (2, Type.INT32, 2),
-    "DynamicQuantizeLinear": (Type.UINT8, Type.FLOAT, Type.UINT8),
-    "QuantizeLinear": (Type.UINT8,),
-    "TopK": (0, Type.INT64),
 }
+
+
+@functools.cache
+def _by_schema(operator: str, index: int) -> ir.DataType | int:
+    """An operator of another domain is taken to keep the type of its first input."""
+    if not onnx.defs.has(operator):
+        return 0
+    schema = onnx.defs.get_schema(operator)
+    result = schema.outputs[min(index, len(schema.outputs) - 1)]
+    if len(result.types) == 1:
+        return Type.__members__.get(next(iter(result.types)).removeprefix("tensor(")[:-1].upper(), Type.UNDEFINED)
+    alike = (place for place, each in enumerate(schema.inputs) if each.type_str == result.type_str)
+    return next(alike, Type.UNDEFINED) if result.is_homogeneous else Type.UNDEFINED
 
 
 class Facts:
@@ -106,7 +116,7 @@ class Facts:
             return Type.FLOAT if fill is None else fill.dtype
         if named := attribute(node, "to") or attribute(node, "dtype") or attribute(node, "output_dtype"):
             return Type(named)
-        rules = _OUTPUT_TYPES.get(op(node), (0,))
+        rules = _OUTPUT_TYPES.get(op(node)) or (_by_schema(op(node), index),)
         rule = rules[min(index, len(rules) - 1)]
         if isinstance(rule, Type):
             return rule

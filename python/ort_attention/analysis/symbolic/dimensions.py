@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from ort_attention.analysis.kernels import ELEMENTWISE, REDUCTIONS, Unknown
 from ort_attention.analysis.symbolic.elements import scalar, shape_slice
-from ort_attention.analysis.symbolic.expressions import Integer, Poly, as_atom, has_kind
+from ort_attention.analysis.symbolic.expressions import Integer, Poly, as_poly, divide, factors, has_kind
 from ort_attention.analysis.symbolic.geometry import (
     Dims,
     Reader,
@@ -51,13 +51,18 @@ def same(graph: Learner, node: ir.Node) -> list[Shape]:
     return [first(graph, node)]
 
 
+def _is_ratio(size: Integer) -> bool:
+    """One size over another may well be 1."""
+    return any(atom.kind == "floor" and not isinstance(atom.args[1], int) for atom in factors(size))
+
+
 def broadcast(graph: Learner, *shapes: Dims) -> Dims:
     """Two sizes that vary are taken to be equal, although either might be 1 in some call."""
     result = []
     for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
         wide = [size for size in dict.fromkeys(sizes) if size != 1]
         if len(wide) > 1:
-            wide = [size for size in wide if not graph.algebra.proves(1 - size)] or wide[:1]
+            wide = [size for size in wide if not (graph.algebra.proves(1 - size) or _is_ratio(size))] or wide[:1]
         size = wide[0] if wide else 1
         for other in wide[1:]:
             size = graph.equate(size, other)
@@ -74,10 +79,9 @@ def _elementwise(graph: Learner, node: ir.Node) -> list[Shape]:
     return [broadcast(graph, *map(graph.dims, inputs))]
 
 
-def _are_named_alike(*dims: Integer) -> bool:
-    sizes = [atom.args for dim in dims if (atom := as_atom(dim)) and atom.kind == "size"]
-    names = [value.shape[axis] for value, axis in sizes if value.is_graph_input()]
-    return len(names) == len(dims) and len(set(names)) == 1
+def _by_name(number: Integer) -> dict[object, Integer]:
+    sizes = (atom for atom in factors(number) if atom.kind == "size" and atom.args[0].is_graph_input())
+    return {atom.args[0].shape[atom.args[1]]: as_poly(atom) for atom in sizes}
 
 
 def _reshape(graph: Learner, node: ir.Node) -> list[Shape]:
@@ -89,17 +93,20 @@ def _reshape(graph: Learner, node: ir.Node) -> list[Shape]:
     target = [dims[axis] if size == 0 and copies else size for axis, size in enumerate(target)]
     if any(has_kind(size, "element") for size in target):
         return [[None if size == -1 or has_kind(size, "element") else size for size in target]]
-    if -1 in target[1:] and len(dims) > 1 and dims[0] != target[0] and _are_named_alike(dims[0], target[0]):
-        # As in keys.view(batch, -1, heads, size), with another input's batch.
-        target[0] = graph.equate(dims[0], target[0])
     before, after = list(dims), []
     for size in target:
         if size in before and size != 0:
             before.remove(size)
         elif size != -1:
             after.append(size)
-    rest = graph.algebra.floor(volume(before), volume(after)) if -1 in target else 1
-    graph.equate(volume(before), rest * volume(after))
+    have, want = volume(before), volume(after)
+    if -1 in target and want != 0 and divide(have, want)[1] != 0:
+        # As in keys.view(batch, -1, heads, size), with the batch of another input, which the model declares equal.
+        own, given = _by_name(have), _by_name(want)
+        for name in (name for name in own if name in given):
+            graph.equate(own[name], given[name])
+    rest = graph.algebra.floor(have, want) if -1 in target else 1
+    graph.equate(have, rest * want)
     return [[rest if size == -1 else size for size in target]]
 
 

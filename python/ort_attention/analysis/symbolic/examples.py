@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
-from ort_attention.analysis.symbolic.expressions import Atom, Integer, terms_of, variables
+from ort_attention.analysis.symbolic.expressions import Atom, Integer, factors, terms_of, variables
 from ort_attention.analysis.symbolic.interpreter import Shapes
 
 Sizes = dict[Atom, int]
@@ -32,9 +32,13 @@ def _changes(start: Mapping[Atom, int], sizes: Sequence[Atom], demand: Integer) 
     yield from (dict.fromkeys(sizes, side) for side in range(2, _LARGEST_SIDE + 1))
 
 
-def accepted_near(shapes: Shapes, wanted: Mapping[Atom, int]) -> Sizes:
-    """`wanted` has a number for each free size. A demand that no change meets is passed over: ask `accepts`."""
+def accepted_near(shapes: Shapes, wanted: Mapping[Atom, int], wishes: Sequence[Integer] = ()) -> Sizes:
+    """`wanted` has a number for each free size. A demand that no change meets is passed over: ask `accepts`.
+
+    Each of `wishes` is made at least 0 too, where the graph allows.
+    """
     demands = [(each, False) for each in shapes.algebra.facts] + [(each, True) for each in shapes.relations.unsolved]
+    demands += [(each, False) for each in wishes]
     sizes, met = dict(wanted), list[tuple[Integer, bool]]()
 
     def holds(demand: tuple[Integer, bool], sizes: Sizes) -> bool:
@@ -53,6 +57,7 @@ def accepted_near(shapes: Shapes, wanted: Mapping[Atom, int]) -> Sizes:
 
 
 def example(shapes: Shapes, number: int) -> Sizes:
-    """Different for each `number`."""
+    """Different for each `number`, and with more than one token left after any strides."""
     ranked = enumerate(shapes.free_sizes, number)
-    return accepted_near(shapes, {size: _PRIMES[rank % len(_PRIMES)] for rank, size in ranked})
+    strided = [dim - 2 - number for dim in shapes.all_dims() if any(atom.kind == "floor" for atom in factors(dim))]
+    return accepted_near(shapes, {size: _PRIMES[rank % len(_PRIMES)] for rank, size in ranked}, strided)

@@ -22,8 +22,8 @@ from ort_attention.analysis.symbolic.expressions import (
     Atom,
     Expr,
     Integer,
-    as_atom,
     as_poly,
+    factors,
     has_kind,
     number_of,
     variables,
@@ -61,6 +61,11 @@ def _may_be_empty(value: ir.Value) -> bool:
     return False
 
 
+def _growing_caches(graph: ir.Graph) -> set[tuple[ir.Value, int]]:
+    inputs = {value for node in graph for value in operands(node) if value.is_graph_input()}
+    return {(value, axis) for value, axis in find_pasts(inputs, set(graph)).items() if not is_trimmed(value)}
+
+
 class Shapes:
     """Of one graph, which may lie within another. What it says holds in every run in which that graph succeeds.
 
@@ -77,24 +82,21 @@ class Shapes:
         self._sizes: dict[object, Atom] = {}
         self._stand_ins: Mapping[ir.Value, bool] = {}
         self._learns = self._is_open = True
+        self._growing = _growing_caches(graph)
         for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
             self.has_dims(value)
-        self._tie_caches(graph)
         self._dims = {value: self.dims(value) if self.has_dims(value) else old for value, old in self._dims.items()}
         self._learns = self._is_open = False
 
-    def _tie_caches(self, graph: ir.Graph) -> None:
+    def _tie_caches(self) -> None:
         """Caches that keep every token, and that one mask bounds, are taken to be equally long."""
-        inputs = [value for value in self._dims if value.is_graph_input() and self.has_dims(value)]
-        pasts = [(value, axis) for value, axis in find_pasts(inputs, set(graph)).items() if not is_trimmed(value)]
-        for (value, axis), other in itertools.product(pasts, pasts[:1]):
-            a, b = self.dims(value)[axis], self.dims(other[0])[other[1]]
-            near = [
-                {atom for fact in self.algebra.facts if variables(fact) & variables(each) for atom in variables(fact)}
-                for each in (a, b)
-            ]
-            if as_atom(a) and as_atom(b) and near[0] & near[1]:
-                self.equate(a, b)
+        bounded: dict[Atom, set[Atom]] = {}
+        for fact in self.algebra.facts:
+            for atom in (atom for atom in factors(fact) if atom.kind == "size" and atom.args in self._growing):
+                bounded.setdefault(atom, set()).update(variables(fact))
+        for a, b in itertools.combinations(bounded, 2):
+            if bounded[a] & bounded[b]:
+                self.relations.equate(as_poly(a), as_poly(b))
 
     # Sizes
 
@@ -102,6 +104,10 @@ class Shapes:
     def free_sizes(self) -> list[Atom]:
         """Each is `(value, axis)` in its `args`: of an input, or of a result whose shape depends on data."""
         return [atom for atom in self._sizes.values() if atom not in self.relations.solved]
+
+    def all_dims(self) -> list[Integer]:
+        """Each once."""
+        return list(dict.fromkeys(dim for dims in self._dims.values() if isinstance(dims, tuple) for dim in dims))
 
     def evaluate(self, dim: Integer, sizes: Mapping[Atom, int]) -> int:
         return int(evaluate(dim, sizes))
@@ -132,6 +138,7 @@ class Shapes:
         version = self.relations.version
         yield
         if self.relations.version != version:
+            self._tie_caches()
             self._elements = {}
             self._constants = {value: data for value, data in self._constants.items() if data is not None}
 

@@ -10,11 +10,14 @@ from ort_attention.analysis.symbolic.expressions import (
     Choice,
     Integer,
     Poly,
+    divide,
     factors,
+    leading,
     linear_in,
     polynomial,
     terms_of,
     tests,
+    variables,
 )
 from ort_attention.analysis.symbolic.solver import definition
 
@@ -30,9 +33,14 @@ class Relations:
     def resolve(self, number: Integer) -> Integer:
         if isinstance(number, int):
             return number
+        if not self.unsolved and all(atom.kind == "size" and atom not in self.solved for atom in factors(number)):
+            return number
         if number not in self._resolved:
             solved = self.algebra.substitute(number, self.solved)  # a solution may be older than a fact
-            self._resolved[number] = self.algebra.integer(self.algebra.substitute(solved, {}))
+            plain = self.algebra.integer(self.algebra.substitute(solved, {}))
+            for equation in filter(_fixes_a_product, self.unsolved):
+                plain = divide(plain, equation)[1]
+            self._resolved[number] = plain
         return self._resolved[number]
 
     def _changed(self) -> None:
@@ -63,6 +71,8 @@ class Relations:
         difference = _cancelled(difference)
         if (solution := _solve(difference)) is None:
             self.unsolved += [] if difference in self.unsolved else [difference]
+            if _fixes_a_product(difference):
+                self._changed()
             return
         atom, number = solution
         facts: list[Integer] = [*algebra.facts]
@@ -73,6 +83,8 @@ class Relations:
             facts = [*facts, number - atom.low]
 
         def with_solution(expr: Integer) -> Integer:
+            if atom.kind == "size" and atom not in variables(expr):
+                return expr
             return algebra.integer(algebra.substitute(expr, {atom: number}))
 
         algebra.know([])  # or each fact would simplify itself away
@@ -81,6 +93,12 @@ class Relations:
             self.unsolved = [new for old in self.unsolved if (new := with_solution(old)) != 0]
         algebra.know([new for old in facts if not algebra.proves(new := with_solution(old))])
         self._changed()
+
+
+def _fixes_a_product(equation: Integer) -> bool:
+    """As a position embedding does the number of an image's patches."""
+    terms = terms_of(equation)
+    return len(terms) == 2 and () in terms and len(head := leading(equation)) > 1 and abs(terms[head]) == 1
 
 
 def _cancelled(poly: Poly) -> Integer:

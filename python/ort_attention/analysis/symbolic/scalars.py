@@ -66,6 +66,10 @@ def whole_number(expr: Expr) -> Integer | None:
     return numbers[0] if call.op_type == "Cast" else _RING[call.op_type](*numbers)
 
 
+def _fits_int64(number: Integer) -> bool:
+    return all(abs(factor) < (2**32 if monomial else 2**62) for monomial, factor in terms_of(number).items())
+
+
 def _fits_int32(number: Integer) -> bool:
     """Lengths are below 2^29, and so a short sum of them is in range. Sizes are trusted as their graph trusts them."""
     terms = terms_of(number)
@@ -92,7 +96,7 @@ def _on_integers(algebra: Algebra, call: Call, dtype: ir.DataType, *numbers: Int
     if kind == "Cast" or kind in _RING:
         result = first if kind == "Cast" else _RING[kind](*numbers)
         narrow = (atom := as_atom(result)) is not None and atom.dtype == Type.INT32
-        fits = dtype == Type.INT64 or narrow or _fits_int32(result)
+        fits = _fits_int64(result) if dtype == Type.INT64 else narrow or _fits_int32(result)
         return result if fits and call.types[0] != Type.UINT64 else None
     if kind in ("Min", "Max"):
         return functools.reduce(algebra.smaller if kind == "Min" else algebra.larger, numbers[1:], first)  # type: ignore[arg-type]

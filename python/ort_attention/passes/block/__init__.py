@@ -13,7 +13,7 @@ from ort_attention.analysis.facts import Facts
 from ort_attention.analysis.symbolic import Unknown
 from ort_attention.graph.builder import Builder
 from ort_attention.graph.operators import is_our_attention, our_nodes
-from ort_attention.graph.reading import op, operands, tidy
+from ort_attention.graph.reading import FLOATS, op, operands, tidy
 from ort_attention.passes import cleanup
 from ort_attention.passes.block.activations import find_activations, write_activation
 from ort_attention.passes.block.norms import fuse_norms
@@ -26,11 +26,11 @@ from ort_attention.passes.report import Change
 __all__ = ["fuse_blocks"]
 
 _SUMMARIES = {
-    "projections": "Q, K and V come from one projection in {} layers",
-    "gates": "gate and up come from one projection in {} layers",
-    "biases": "attention adds the biases of Q, K and V in {} layers",
-    "norms": "{} norms are fused, each with its residual connection if it has one",
-    "activations": "{} activations are fused, each with its bias and gate if it has them",
+    "projections": "merged projections for Q, K and V",
+    "gates": "merged projections for gate and up",
+    "biases": "attention nodes that add the biases of Q, K and V",
+    "norms": "fused norms",
+    "activations": "fused activations",
 }
 
 
@@ -39,7 +39,7 @@ def _bypass_idle_casts(model: ir.Model) -> None:
     for node in list(model.graph.all_nodes()):
         if op(node) == "Cast" and not (result := node.outputs[0]).is_graph_output():
             source = operands(node)[0]
-            if facts[source].dtype == facts[result].dtype:
+            if facts[source].dtype == facts[result].dtype in FLOATS:
                 result.replace_all_uses_with(source)
     tidy(model)
 
@@ -99,4 +99,4 @@ def fuse_blocks(model: ir.Model, options: Options) -> list[Change]:
         site.replacements |= cleanup.rewire_shapes(model, nodes, site.tensors.lengths, site.replacements, set())
         cleanup.replace(site.build, site.replacements)
     tidy(model)
-    return [Change(kind, text.format(counts[kind]), counts[kind]) for kind, text in _SUMMARIES.items() if counts[kind]]
+    return [Change(kind, f"{text}: {counts[kind]}", counts[kind]) for kind, text in _SUMMARIES.items() if counts[kind]]

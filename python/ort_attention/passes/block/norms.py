@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ort_attention.analysis.norms import Norm, read_norm
 from ort_attention.analysis.survey import static
 from ort_attention.analysis.symbolic import Unknown
-from ort_attention.graph.reading import FLOATS, ancestry, made_by, op, operands
+from ort_attention.graph.reading import FLOATS, ancestry, data_needs, made_by, operands
 from ort_attention.passes.block.site import Site
 
 _MAX_RANK = 8
@@ -50,14 +50,15 @@ def _weight(site: Site, norm: Norm, dtype: ir.DataType, channels: int) -> tuple[
     return site.build.constant(weight - offset, dtype), offset
 
 
-def _is_read_elsewhere(norm: Norm, result: ir.Value) -> bool:
-    assert norm.total is not None
-    own = {value.producer() for value in ancestry([result], lambda n: [] if norm.total in n.outputs else _inputs(n))}
-    return norm.total.is_graph_output() or any(node not in own for node in norm.total.consumers())
+def _since(site: Site, result: ir.Value, source: ir.Value) -> set[ir.Value]:
+    """`result`, and the values that lead to it from `source`."""
+    depth = site.survey.depth
+    return set(ancestry([result], lambda node: [each for each in data_needs(node) if depth(each) > depth(source)]))
 
 
-def _inputs(node: ir.Node) -> list[ir.Value]:
-    return [] if op(node) == "Shape" else operands(node)
+def _is_read_elsewhere(site: Site, total: ir.Value, result: ir.Value) -> bool:
+    own = {value.producer() for value in _since(site, result, total)}
+    return total.is_graph_output() or any(node not in own for node in total.consumers())
 
 
 def _fuse(site: Site, result: ir.Value) -> Norm | None:
@@ -75,7 +76,7 @@ def _fuse(site: Site, result: ir.Value) -> Norm | None:
     inputs |= {name: site.as_vector(value, dtype) for name, value in vectors.items() if value is not None}
     attributes = {"epsilon": float(norm.epsilon), "rms": int(norm.rms)}
     attributes |= {"weight_offset": weighting[1]} if weighting[1] else {}
-    totals = [whole.total] if whole.total is not None and _is_read_elsewhere(whole, result) else []
+    totals = [whole.total] if whole.total is not None and _is_read_elsewhere(site, whole.total, result) else []
     site.add("AddNorm", inputs, attributes, result, *totals)
     return norm
 
@@ -92,5 +93,4 @@ def fuse_norms(site: Site) -> None:
             continue
         if norm is not None:
             site.counts["norms"] += 1
-            sources = (norm.source, norm.residual)
-            inside.update(ancestry([result], lambda n, ends=sources: [v for v in _inputs(n) if v not in ends]))  # type: ignore[misc]
+            inside.update(_since(site, result, max(norm.source, norm.residual or norm.source, key=site.survey.depth)))

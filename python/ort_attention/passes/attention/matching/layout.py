@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_attention.analysis.survey import Dim, Survey, product, quotient, static
+from ort_attention.analysis.symbolic import Unknown
 from ort_attention.analysis.views import Array, Frame, View, compact, pull_one, same
 from ort_attention.graph.reading import FLOATS, op, operands
 
@@ -47,6 +48,8 @@ class Tokens:
     @classmethod
     def sampled(cls, frame: Frame, batch: Dim, length: Dim, *, keys: bool = False) -> Tokens:
         def spread(dim: Dim, column: int) -> Array:
+            if static(dim) is None and frame.typical(dim) < 2:
+                raise Unknown("no input sizes were found that give more than one token")
             fractions = _FRACTIONS[..., column].reshape(-1, 1, 1)
             return compact(np.rint(fractions * (frame.size(dim) - 1)).astype(np.int64))
 

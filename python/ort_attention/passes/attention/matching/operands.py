@@ -155,7 +155,15 @@ class _Finder:
         return None, None
 
     def _appends(self, node: ir.Node) -> bool:
-        return len(node.inputs) == 2 and attribute(node, "axis") % 4 == 2 and node.graph is self.block.anchor.graph
+        """Joint attention joins two projections in the same way, but keeps nothing."""
+        result = node.outputs[0]
+        is_kept = leaves_graph(result) or not self.survey.facts[operands(node)[0]].opaque
+        is_on_tokens = len(node.inputs) == 2 and attribute(node, "axis") % 4 == 2
+        return (
+            is_on_tokens
+            and node.graph is self.block.anchor.graph
+            and (is_kept or result in self.block.aliases.values())
+        )
 
     def _are_projected(self) -> bool:
         values = self._sources(self.chains[1], self.tokens, self.kv_heads, self.sizes[1])
