@@ -52,6 +52,7 @@ ATOMS = {
     "speech_chunks": ({"rule": speech_chunks}, "key ranges"),
     "documents": ({"visible": documents}, "segments"),
     "image_blocks": ({"rule": image_blocks}, "segments"),
+    "image_blocks_within_a_window": ({"rule": lambda g: g.And(image_blocks(g), g.Less(g.lag(), 5))}, "segments"),
     "types": (also(lambda g: g.Equal(*on_both_sides(g, g.Cast(g.Mod(g.ids, 2), to=BOOL)))), "segments"),
     "lengths": ({"visible": by_length}, "padding"),
     "queries_and_keys": ({"visible": lambda g: g.And(*on_both_sides(g, g.Cast(g.mask, to=BOOL)))}, "key ranges"),

@@ -184,7 +184,7 @@ def _with_segments(reading: Reading, visible: Expr, found: Pattern) -> Iterator[
         reading, algebra.all(inside, algebra.negation(outside)), lambda p: not reading.mentions(p, reading.key)
     )
     marked = (algebra.where(belongs, 2 * ids[0], 1), 2 * ids[1])
-    for union in (1,):
+    for union in (1, 2):
         pattern = replace(found, segments=ids if belongs == 1 else marked, segment_union=union)
         yield outside, pattern
 
