@@ -40,6 +40,7 @@ class GroupQueryAttention final : public Operator {
   explicit GroupQueryAttention(const Node& node)
       : attributes_(node),
         sliding_(ReadFlag(node, "sliding_window_cache", false)),
+        microsoft_positions_(ReadFlag(node, "microsoft_positions", false)),
         cache_bits_(ReadInt(node, "kv_cache_bit_width", 0, 0, 8)),
         qk_mode_(static_cast<QkOutput>(ReadInt(node, "qk_output", 0, 0, 2))),
         has_present_key_(node.HasOutput(kPresentKey)),
@@ -74,7 +75,7 @@ class GroupQueryAttention final : public Operator {
     DescribeCacheType(p, attributes_, past_key, past_value, call.Input(kKeyScale), call.Input(kValueScale));
     CheckCacheBits(p);
     const ContiguousCache cache(p, past_key, past_value, sliding_, attributes_.exact_total);
-    DescribeRotation(p, attributes_, call.Input(kCos), call.Input(kSin), call.Input(kPositionIds), 0);
+    DescribePositions(p, call);
     DescribeNorms(p, attributes_, call.Input(kQueryNorm), call.Input(kKeyNorm));
     DescribeBias(p, call.Input(kBias), call.Input(kRelativeBias), p.query_length, p.lengths.total);
     DescribeSinks(p, attributes_, call.Input(kSinks));
@@ -108,6 +109,20 @@ class GroupQueryAttention final : public Operator {
     }
   }
 
+  // ONNX Runtime's operator takes the first batch x tokens values of wider ids. Its CPU kernel, unlike CUDA's, counts a
+  // first prompt up from the very first.
+  void DescribePositions(AttentionProblem& p, Call& call) const {
+    Tensor ids = call.Input(kPositionIds);
+    const bool like_microsoft = microsoft_positions_ && ids;
+    if (like_microsoft && ids.shape.rank >= 2 && ids.shape[0] == p.batch &&
+        ids.shape.Elements() >= p.Tokens(p.query_length)) {
+      ids.shape = {p.batch, p.query_length};
+    }
+    DescribeRotation(p, attributes_, call.Input(kCos), call.Input(kSin), ids, 0);
+    const bool first_prompt = p.query_length == p.lengths.total && !p.lengths.queries;
+    if (like_microsoft && first_prompt && call.CanReadValues()) p.rotation.lookup = Rotation::Lookup::kStart;
+  }
+
   void CheckCacheBits(const AttentionProblem& p) const {
     const int bits = p.cache.type == DataType::kUInt8 ? 4 : 8;
     if (p.cache.type != p.type && cache_bits_ != bits) {
@@ -116,7 +131,7 @@ class GroupQueryAttention final : public Operator {
   }
 
   AttentionAttributes attributes_;
-  bool sliding_;
+  bool sliding_, microsoft_positions_;
   int cache_bits_;
   QkOutput qk_mode_;
   bool has_present_key_, has_present_value_;
@@ -176,7 +191,8 @@ const OperatorSchema& GroupQueryAttentionSchema() {
                                          "right_window_size",
                                          "segment_union",
                                          "binary_key_mask",
-                                         "exact_total"},
+                                         "exact_total",
+                                         "microsoft_positions"},
                                         /*quantised_cache=*/true,
                                         Create<GroupQueryAttention>};
   return schema;

@@ -91,8 +91,9 @@ void CheckColumns(const Columns& columns, const Sequence& s) {
 void CheckPages(const AttentionProblem& p, const Sequence& s, int entry) {
   const Paging& paging = p.cache.paging;
   if (s.queries == 0) return;
-  const int first_key = Min(FirstNeededKey(p, s), s.new_position);
-  for (int page = first_key >> paging.size_log2; page <= (s.keys - 1) >> paging.size_log2; ++page) {
+  const int first_key = Min(FirstNeededKey(p, s), paging.slots ? s.keys : s.new_position);
+  for (int page = first_key >> paging.size_log2; first_key < s.keys && page <= (s.keys - 1) >> paging.size_log2;
+       ++page) {
     if (FindSlot(p.cache, s, entry, page << paging.size_log2).block >= 0) continue;
     Reject("block_table[", entry, ", ", page, "] holds keys that are needed, so it must lie in [0, ", paging.pages,
            "), but is ", paging.table[int64_t{entry} * paging.table_width + page]);

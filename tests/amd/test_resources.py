@@ -8,16 +8,20 @@ from pathlib import Path
 import pytest
 
 LIBRARY = os.environ.get("ORT_ATTENTION_HIP_BUILD")
-WAVE_SIZES = {"gfx90a": 64, "gfx940": 64, "gfx1030": 32}
+WAVE_SIZES = {"gfx90a": 64, "gfx942": 64, "gfx1030": 32, "gfx1100": 32}
+BUILT = [name for name in WAVE_SIZES if not LIBRARY or f"--{name}".encode() in Path(LIBRARY).read_bytes()]
 FAMILIES = {
     "MfmaAttention",
     "PortableAttention",
-    *(f"{x}Kernel" for x in ("Merge", "Prepare", "Rotary", "Copy", "Dequantise")),
+    *(
+        f"{x}Kernel"
+        for x in ("Merge", "Prepare", "Rotary", "Copy", "Dequantise", "Norm", "Activation", "Reach", "Summary")
+    ),
 }
 
 pytestmark = [
     pytest.mark.skipif(not LIBRARY, reason="needs the HIP build that .ci/hip makes"),
-    pytest.mark.parametrize("architecture", WAVE_SIZES),
+    pytest.mark.parametrize("architecture", BUILT or ["none"]),
 ]
 
 

@@ -57,7 +57,7 @@ def fuse_attention(model: ir.Model, options: Options) -> list[Layer | Change]:
     if any(Premise.EMPTY_ROWS in layer.premises for layer in layers) and (change := blind_rows_matter(model, options)):
         model.graph = unfused
         layers, changes = _fuse_layers(model, exact_padding=True), [change]
-    return [*layers, *move_contrib_nodes(model.graph), *changes]
+    return [*layers, *move_contrib_nodes(model), *changes]
 
 
 PASSES: tuple[Pass, ...] = (

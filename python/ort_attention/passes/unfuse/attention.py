@@ -35,7 +35,13 @@ def _norm_and_rotate(e: Expansion, x: Term, which: str, position: Term, is_real:
     if not e.attribute("do_rotary", 0):
         return x
     table = e["cos_cache"]
-    if "position_ids" in e:
+    if "position_ids" in e and e.attribute("microsoft_positions", 0):
+        ids, batch, tokens = e["position_ids"].integers().reshape(-1), x.dim(0), x.dim(1)
+        rows = ids.part(0, 0, batch * tokens).reshape(batch, tokens)
+        if "query_seqlens" not in e:
+            is_prompt = e["total_sequence_length"].integers().equals(e["query"].dim(1))
+            rows = e.where(is_prompt, ids.part(0, 0, 1) + e.count(tokens), rows)
+    elif "position_ids" in e:
         rows = e["position_ids"].integers().part(1, 0, x.dim(1))
     else:
         rows = e.where(table.has_rank(3), rotary.token_rows(e, table, x.dim(0), x.dim(1)), position)
