@@ -116,7 +116,7 @@ class SmallHeadWarp {
     Reach reach = {NoKeys(), {0, kMaxLength}};
     if (row.real) reach = ReachOf(p_, tile.sequence, tile.entry, row.query);
     if (threadIdx.x % 32 < 16) plan_.reaches[index] = row.real ? reach : Reach{{0, kMaxLength}, {0, kMaxLength}};
-    reach_ = {{__reduce_min_sync(~0u, reach.some.begin), __reduce_max_sync(~0u, reach.some.end)},
+    reach_ = {HullOverWarp(reach.some),
               {__reduce_max_sync(~0u, reach.all.begin), __reduce_min_sync(~0u, reach.all.end)}};
     __syncwarp();
   }
@@ -277,8 +277,7 @@ __global__ void __launch_bounds__(kResidentGroups<kChannels>* kWarpgroup, 1)
 // Items of equal length fill the GPU's `slots` a whole number of times. Others need more blocks, to even out.
 inline int CountBlockItems(const Job& job, int64_t slots) {
   const AttentionProblem& p = job.problem;
-  const bool even =
-      !p.Ragged() && !p.mask.keys && !p.mask.reaches && (!p.mask.causal || WidestBand(p, 0) < p.lengths.total / 4);
+  const bool even = !p.Ragged() && !p.mask.reaches && (!p.mask.causal || WidestBand(p, 0) < p.lengths.total / 4);
   const int64_t per_slot = CeilDiv(job.tiling.Items(), slots);
   if (even) return static_cast<int>(CeilDiv(per_slot, CeilDiv<int64_t>(per_slot, kMaxBlockItems)));
   return p.mask.causal && p.lengths.total > 512

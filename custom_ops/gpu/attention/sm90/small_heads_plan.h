@@ -46,6 +46,10 @@ struct Stage {
 // The same value, which all lanes have. Now the compiler knows it too, and keeps what follows in uniform registers.
 OA_DEVICE int Uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
+OA_DEVICE KeyRange HullOverWarp(KeyRange keys) {
+  return {__reduce_min_sync(~0u, keys.begin), __reduce_max_sync(~0u, keys.end)};
+}
+
 template <int kChannels>
 class Ring {
   static constexpr int kPanels = CeilDiv(kChannels, kPanel);
@@ -112,19 +116,24 @@ class Ring {
   int held_ = 0;
 };
 
-// Drops the spans at either end that key_mask hides whole. For one whole warp.
-OA_DEVICE void TrimByKeyMask(const Job& job, const QueryTile& tile, int& first, int& end, bool& faulty) {
-  int lowest = end, highest = first - 1;
+// Drops the spans at either end that key_mask hides whole, and narrows Item::clean to those that it leaves whole, if
+// they lie together. For one whole warp.
+OA_DEVICE void ApplyKeyMask(const Job& job, int& first, int& end, Item& item) {
+  KeyRange used = NoKeys(), whole = NoKeys();  // of spans
+  int wholes = 0;
   bool bad = false;
 #pragma unroll 1
   for (int span = first + threadIdx.x % 32; span < end; span += 32) {
-    const KeyBits bits = KeyBitsOf(job, tile, span * kSpan);
-    if (bits.unmasked) lowest = Min(lowest, span), highest = span;
+    const KeyBits bits = KeyBitsOf(job, item.tile, span * kSpan);
+    if (bits.unmasked) used = Hull(used, {span, span + 1});
+    if (bits.unmasked == kWholeSpan) whole = Hull(whole, {span, span + 1}), ++wholes;
     bad |= bits.bad != 0;
   }
-  first = __reduce_min_sync(~0u, lowest);
-  end = __reduce_max_sync(~0u, highest) + 1;
-  faulty |= __any_sync(~0u, bad);
+  used = HullOverWarp(used), whole = HullOverWarp(whole);
+  const bool together = __reduce_add_sync(~0u, wholes) == whole.end - whole.begin;
+  item.clean = together ? Overlap(item.clean, {whole.begin * kSpan, whole.end * kSpan}) : NoKeys();
+  item.faulty |= __any_sync(~0u, bad);
+  first = Min(used.begin, end), end = used.end;
 }
 
 // For one whole warp.
@@ -137,7 +146,8 @@ OA_DEVICE Item PlanItem(const Job& job, int64_t index) {
   if (tile.rows <= 0 || tile.last_query < tile.first_query) return item;
   const KeyRange keys = ReachOfTile(p, tile).some;
   int first = keys.begin / kSpan, end = CeilDiv(keys.end, kSpan);
-  if (job.key_bits) TrimByKeyMask(job, tile, first, end, item.faulty);
+  item.clean = {FirstNeededKey(p, tile.sequence), tile.sequence.keys};
+  if (job.key_bits) ApplyKeyMask(job, first, end, item);
   if (OA_RARELY(job.tiling.splits > 1)) {
     const int share = (Max(end - first, 0) + job.tiling.splits - 1) / job.tiling.by_splits;
     first += tile.split * share;
@@ -145,7 +155,6 @@ OA_DEVICE Item PlanItem(const Job& job, int64_t index) {
   }
   item.first_key = first * kSpan;
   item.end_key = Max(end, first) * kSpan;
-  item.clean = job.key_bits ? NoKeys() : KeyRange{FirstNeededKey(p, tile.sequence), tile.sequence.keys};
   return item;
 }
 
