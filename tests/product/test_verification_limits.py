@@ -11,6 +11,7 @@ import pytest
 
 import ort_attention
 from ort_attention.analysis.signature import Role, Signature
+from ort_attention.analysis.symbolic import Shapes
 from ort_attention.files import save_model
 from ort_attention.generation import calibration
 from ort_attention.generation import decoder as generator
@@ -152,3 +153,9 @@ def test_a_signal_ends_the_command_and_its_worker_in_the_middle_of_a_call(tmp_pa
         assert run.wait(20) in (128 + number, -number)
         assert not run.stderr.read()
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(workers, 5)[1])
+
+
+def test_a_shift_says_nothing_about_the_shape_of_what_it_is_added_to():
+    model = text_model("""g (float[1, n] wave, float[1, 8, 1] shift) => (float[1, 8, t] z)
+        { x = other.Spectrum(wave)  y = Add(x, shift)  z = Relu(y) }""")
+    assert not Shapes(model.graph, 18).has_dims(model.graph[1].outputs[0])

@@ -75,7 +75,9 @@ def _elementwise(graph: Learner, node: ir.Node) -> list[Shape]:
     known = [value for value in inputs if graph.has_dims(value)]
     # A residual connection: what an unknown operator adds to it leaves its shape as it is.
     if op(node) == "Add" and len(known) == 1 and not graph.facts[known[0]].from_shapes:
-        inputs = known if len(graph.dims(known[0])) == 3 else inputs
+        dims = graph.dims(known[0])
+        may_stretch = 1 in dims[1:] or (1 in dims and not graph.facts[known[0]].is_activation)  # as a bias does
+        inputs = known if len(dims) == 3 and not may_stretch else inputs
     return [broadcast(graph, *map(graph.dims, inputs))]
 
 
