@@ -99,6 +99,16 @@ def test_embeddings_with_masked_mean_pooling(is_masked):
     assert ("VarlenAttention" if is_masked else "GroupQueryAttention") in operators(fused)
 
 
+def test_real_tokens_keep_their_rows_where_attention_only_counts_the_mask():
+    g, mask, feeds = inputs("keys")
+    lengths = g.ReduceSum(mask, [1], keepdims=0)
+    g.output(g.Attention("x", g.weight(16, 48), g.weight(48), lengths, num_heads=2, **MICROSOFT), "y")
+    fused, report = rewritten(model := g.model(), skip_padding=True)
+    expected, actual = (run(open_session(each), feeds)["y"][feeds[mask] == 1] for each in (model, fused))
+    assert report.did("padding")
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
 @pytest.mark.parametrize("form", ["projecting", "separate", "interleaved"])
 def test_packing_mode_gives_the_padded_answers(form):
     """Its nodes have no CPU kernels, so the padded form stands in for the original."""

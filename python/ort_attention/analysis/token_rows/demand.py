@@ -64,12 +64,26 @@ class Demand:
             is_cache = (node := value.producer()) is not None and is_our_attention(node) and value.index() in (1, 2)
             if value not in waived or not (is_cache or grid.axes(value)):
                 self.needed[value] = value
+        if waived and keep_pooled:
+            self.other_masks.update(dict.fromkeys(self._counted_masks(graph)))
         for node in reversed(graph):
             self._visit(node)
 
     def _may_be_another_mask(self, value: ir.Value) -> bool:
         is_vector = self.grid.axes(value) == MATRIX and len(self.grid.shapes.dims(value)) == 2
         return is_vector and self._gates[0].content(value, MATRIX) is None
+
+    def _counted_masks(self, graph: ir.Graph) -> list[ir.Value]:
+        """The masks whose sum alone attention goes by: it may then hide tokens that the caller holds to be real.
+
+        Nothing proves how wide such a mask is. Its declared shape is a safe guide, since it only makes more rows count.
+        """
+        makers = (value.producer() for value in ancestry([self.grid.mask], data_needs))
+        summed = {*ancestry([operands(node)[0] for node in makers if node and op(node) == "ReduceSum"], data_needs)}
+        grids = [
+            value.shape[:2] for value in graph.inputs if value.shape and self.grid.axes(value) in (MATRIX, VECTORS)
+        ]
+        return [value for value in graph.inputs if value in summed and value.shape and tuple(value.shape) in grids]
 
     def _visit(self, node: ir.Node) -> None:
         if op(node) in ("Shape", "Size"):
