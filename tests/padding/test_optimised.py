@@ -99,6 +99,17 @@ def test_embeddings_with_masked_mean_pooling(is_masked):
     assert ("VarlenAttention" if is_masked else "GroupQueryAttention") in operators(fused)
 
 
+def test_quantised_embeddings():
+    g = Graph()
+    ids, kinds, mask = (g.input(name, INT32, ["batch", "tokens"]) for name in ("ids", "kinds", "mask"))
+    codes = [RANDOM.integers(256, size=shape).astype(np.uint8) for shape in ((20, 16), (8, 16), (2, 16), 16, 16)]
+    scales, zeros = RANDOM.uniform(0.005, 0.02, 5), RANDOM.integers(100, 156, 5).astype(np.uint8)
+    x, index = g.QEmbedLayerNormalization(ids, kinds, *codes, mask, *scales, *zeros, outputs=2, **MICROSOFT)
+    g.output(g.Attention(x, g.weight(16, 48), g.weight(48), index, num_heads=2, **MICROSOFT), "y")
+    feeds = {"ids": RANDOM.integers(20, size=(3, 6)), "kinds": REAL, "mask": REAL}
+    check(g, {name: x.astype(np.int32) for name, x in feeds.items()})
+
+
 def test_real_tokens_keep_their_rows_where_attention_only_counts_the_mask():
     g, mask, feeds = inputs("keys")
     lengths = g.ReduceSum(mask, [1], keepdims=0)

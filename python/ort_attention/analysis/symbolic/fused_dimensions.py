@@ -151,7 +151,7 @@ RULES: dict[str, Rule] = {
     f"{DOMAIN}.AddNorm": _skip_norm,
     f"{DOMAIN}.BiasActivation": _activation,
     f"{DOMAIN}.VarlenAttention": _grouped_attention,
-    f"{MICROSOFT}.EmbedLayerNormalization": _embedding,
+    **dict.fromkeys(_microsoft("EmbedLayerNormalization", "QEmbedLayerNormalization"), _embedding),
     f"{MICROSOFT}.GatherBlockQuantized": _quantised_gather,
     f"{MICROSOFT}.MultiHeadAttention": _multi_head_attention,
     "Attention": _standard_attention,

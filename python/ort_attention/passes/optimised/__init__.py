@@ -17,6 +17,7 @@ _RULES = {
     "QAttention": padded.quantised_attention,
     "MultiHeadAttention": padded.multi_head_attention,
     "EmbedLayerNormalization": padded.embeddings,
+    "QEmbedLayerNormalization": padded.embeddings,
     "PackedAttention": packed.attention,
     "PackedMultiHeadAttention": packed.multi_head_attention,
     "RemovePadding": packed.remove_padding,

@@ -19,7 +19,7 @@ from ort_attention.passes.report import Refusal
 INT32, INT64, FLOAT = ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT
 _KEPT = ("mask_filter_value", "num_heads", "scale", "unidirectional")
 _KNOWN = {*_KEPT, "do_rotary", "past_present_share_buffer", "qkv_hidden_sizes", "rotary_embedding_dim"}
-_EMBEDDINGS = f"{MICROSOFT}.EmbedLayerNormalization"
+_EMBEDDINGS = f"{MICROSOFT}.EmbedLayerNormalization", f"{MICROSOFT}.QEmbedLayerNormalization"
 
 
 def split_qkv(build: Builder, shapes: Shapes, node: ir.Node, projected: ir.Value) -> list[ir.Value]:
@@ -48,7 +48,7 @@ def _size(build: Builder, shapes: Shapes, value: ir.Value, axis: int) -> ir.Valu
 def _has_only_ends(index: ir.Value) -> bool:
     """The optimizer makes an index by summing a mask."""
     cast = made_by(index, "Cast")
-    return made_by(index if cast is None else cast.inputs[0], _EMBEDDINGS, "ReduceSum") is not None
+    return made_by(index if cast is None else cast.inputs[0], *_EMBEDDINGS, "ReduceSum") is not None
 
 
 def _mask_from_index(build: Builder, index: ir.Value, batch: ir.Value, total: ir.Value) -> ir.Value:
@@ -92,7 +92,7 @@ def _attend(
             "fuse the model as it was before ONNX Runtime's optimizer ran",
         )
     mask, past = (optional_input(node, slot) for slot in slots)
-    if (source := made_by(mask, _EMBEDDINGS)) and optional_input(source, 7) is None:
+    if (source := made_by(mask, *_EMBEDDINGS)) and optional_input(source, 7) is None:
         mask = None  # every length is 0, so every key gets the same offset
     if mask is not None:
         mask = _plain_mask(build, shapes, mask, operands(node)[0], past)
@@ -136,15 +136,24 @@ def multi_head_attention(build: Builder, shapes: Shapes, node: ir.Node) -> list[
 
 
 def embeddings(build: Builder, shapes: Shapes, node: ir.Node) -> list[ir.Value]:
-    check_known(node, 9, 3, {"epsilon", "mask_index_type"})
-    ids, segments, words, places, kinds, weight, shift, mask, positions = (optional_input(node, i) for i in range(9))
-    assert ids and words and places and weight and shift
+    """In the quantised node, a scale and a zero point for each of the inputs 2 to 6 follow the mask."""
+    is_quantised = node.op_type.startswith("Q")
+    check_known(node, 18 if is_quantised else 9, 3, {"epsilon", "mask_index_type"})
+    ids, segments, mask = operands(node)[0], optional_input(node, 1), optional_input(node, 7)
+
+    def read(slot: int, rows: ir.Value | None = None) -> ir.Value:
+        given = [node.inputs[slot], *(node.inputs[slot + 6 :: 5] if is_quantised else ())]
+        value, *quantisation = filter(None, given)
+        value = value if rows is None else build("Gather", value, rows)
+        return build("DequantizeLinear", value, *quantisation) if is_quantised else value
+
+    positions = None if is_quantised else optional_input(node, 8)
     positions = positions or build.unsqueeze(build.count(build.dimension(ids, 1)), 0)
-    total = build("Add", build("Gather", words, ids), build("Gather", places, positions))
-    if segments is not None and kinds is not None:
-        total = build("Add", total, build("Gather", kinds, segments))
+    total = build("Add", read(2, ids), read(3, positions))
+    if segments is not None and optional_input(node, 4) is not None:
+        total = build("Add", total, read(4, segments))
     # ONNX Runtime has this operator in every opset.
-    output = build("LayerNormalization", total, weight, shift, axis=-1, epsilon=attribute(node, "epsilon", 1e-12))
+    output = build("LayerNormalization", total, read(5), read(6), axis=-1, epsilon=attribute(node, "epsilon", 1e-12))
     if mask is None:
         lengths = build("Expand", build.constant(0, INT32), build.dimension(ids, 0))
     else:
