@@ -65,7 +65,8 @@ def smollm2(exports, tmp_path_factory):
             python(*(word.format(folder=unfinished) for word in EXPORTERS[exporter].split()), unfinished)
             unfinished.rename(folder)
         if not (fused / exporter).exists():
-            report = python("-m", "ort_attention", "fuse", folder, "-o", fused / exporter, "--strict")
+            flags = "--strict", "--verify-seconds", 600  # a busy machine must not leave it unverified
+            report = python("-m", "ort_attention", "fuse", folder, "-o", fused / exporter, *flags)
             assert "Fused 30 of 30" in report
             assert "Equal" in report
         return folder, fused / exporter
