@@ -42,7 +42,8 @@ def _best_reading(context: Context, anchor: ir.Node, taken: AbstractSet[ir.Value
             refusal = refusal or error
             continue
         query = operands.query
-        if query.has_features_last and len(query.axes) >= len(context.survey.dims(query.value)):  # no axes joined
+        spans_axes = ("batch",) in query.axes and query.tokens.batch not in context.survey.dims(query.value)
+        if query.has_features_last and not spans_axes:  # or the heads could pass for a part of the batch
             return block, operands
         found.append((block, operands))
     if not found:
