@@ -106,6 +106,22 @@ def test_a_refused_call_leaves_the_session_usable(neighbour):
 
 
 @needs_plugin
+def test_running_out_of_memory_leaves_the_session_usable(tmp_path):
+    where = target()
+    call, expected = prepared(Attention("prompt", new=20, cache="none"), where.dtype)
+    model = call.model()
+    for value in model.graph.input:
+        value.type.tensor_type.ClearField("shape")
+    session = where.session(model)
+    terabyte = np.memmap(tmp_path / "holes", where.dtype, "w+", shape=(1, 1 << 29, 1 << 10))
+    with pytest.raises(Exception, match="(?i)memory|allocate"):
+        session.run(None, call.inputs | {"query": terabyte})
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(where.check, call, expected, session=session).result()
+    where.check(call, expected, session=session)
+
+
+@needs_plugin
 def test_outputs_outlive_their_session_and_are_not_recycled_while_held():
     where = target()
     call, expected = prepared(Attention("prompt", new=20, cache="no_past"), where.dtype)

@@ -14,11 +14,11 @@ size_t BlockSize(size_t bytes) {
 
 }  // namespace
 
-Allocator::Allocator(const Host& host, const OrtMemoryInfo* info, bool recycles)
+Allocator::Allocator(const Host& host, const OrtMemoryInfo* info, std::shared_ptr<const Runs> runs)
     : OrtAllocator{},
       info_(info),
       device_(host.ep.MemoryDevice_GetDeviceId(host.ep.MemoryInfo_GetMemoryDevice(info))),
-      recycles_(recycles) {
+      runs_(std::move(runs)) {
   version = kApiVersion;
   Info = [](const OrtAllocator* self) { return static_cast<const Allocator*>(self)->info_; };
   // Null is this interface's only way to fail.
@@ -35,10 +35,14 @@ Allocator::Allocator(const Host& host, const OrtMemoryInfo* info, bool recycles)
 Allocator::~Allocator() { FreeIdleBlocks(); }
 
 void* Allocator::Take(size_t bytes) {
-  const size_t size = recycles_ ? BlockSize(bytes) : bytes;
+  const size_t size = runs_ ? BlockSize(bytes) : bytes;
   const std::lock_guard lock(mutex_);
   void* block = nullptr;
   if (const auto found = idle_.find(size); found != idle_.end()) {
+    if (runs_->Overlap()) {
+      const gpu::DeviceScope scope(device_);
+      gpu::AwaitDevice();
+    }
     block = found->second;
     idle_.erase(found);
     idle_bytes_ -= size;
@@ -63,7 +67,7 @@ void Allocator::Give(void* block) {
   lent_bytes_ -= loan.mapped();
   idle_bytes_ += loan.mapped();
   idle_.emplace(loan.mapped(), block);
-  if (!recycles_) FreeIdleBlocks();
+  if (!runs_) FreeIdleBlocks();
 }
 
 void Allocator::FreeIdleBlocks() {

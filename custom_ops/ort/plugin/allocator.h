@@ -7,14 +7,16 @@
 #include <unordered_map>
 
 #include "ort/plugin/host.h"
+#include "ort/plugin/runs.h"
 
 namespace oa::plugin {
 
 class Allocator : public OrtAllocator {
  public:
-  // Freeing device memory waits for the device, so a session's allocator `recycles` its blocks instead. A block is
-  // handed out again while work on it may still be queued, which is safe only if all users share one stream.
-  Allocator(const Host& host, const OrtMemoryInfo* info, bool recycles);
+  // Freeing device memory waits for the device, so the allocator of a session's `runs` recycles its blocks instead.
+  // Work on a block may still be queued then. That is safe within a run, which has one stream; while runs overlap, it
+  // waits.
+  Allocator(const Host& host, const OrtMemoryInfo* info, std::shared_ptr<const Runs> runs = nullptr);
   Allocator(const Allocator&) = delete;
   ~Allocator();
 
@@ -25,7 +27,7 @@ class Allocator : public OrtAllocator {
 
   const OrtMemoryInfo* const info_;
   const int device_;
-  const bool recycles_;
+  const std::shared_ptr<const Runs> runs_;
   std::mutex mutex_;
   std::unordered_map<void*, size_t> lent_;
   std::multimap<size_t, void*> idle_;

@@ -41,7 +41,7 @@ class Factory : public OrtEpFactory {
     // This one serves tensors that belong to no session.
     CreateAllocator = [](OrtEpFactory* self, const OrtMemoryInfo* info, const OrtKeyValuePairs*,
                          OrtAllocator** allocator) noexcept {
-      return HostOf(self).Guard([&] { *allocator = new Allocator(HostOf(self), info, /*recycles=*/false); });
+      return HostOf(self).Guard([&] { *allocator = new Allocator(HostOf(self), info); });
     };
     ReleaseAllocator = [](OrtEpFactory*, OrtAllocator* allocator) noexcept {
       delete static_cast<Allocator*>(allocator);

@@ -21,21 +21,22 @@ Provider::Provider(const Host& host, int device)
     return nullptr;
   };
   CreateAllocator = [](OrtEp* base, const OrtMemoryInfo* info, OrtAllocator** allocator) noexcept {
-    const Host& host = static_cast<Provider*>(base)->host_;
-    return host.Guard([&] { *allocator = new Allocator(host, info, /*recycles=*/true); });
+    const auto& self = *static_cast<Provider*>(base);
+    return self.host_.Guard([&] { *allocator = new Allocator(self.host_, info, self.runs_); });
   };
-  // ONNX Runtime calls OnRunEnd, on the same thread, exactly if OnRunStart succeeded.
   OnRunStart = [](OrtEp* base, const OrtRunOptions*) noexcept {
     auto& self = *static_cast<Provider*>(base);
     return self.host_.Guard([&] {
       gpu::UseDevice(self.device_);
-      self.running_.lock();
+      if (!self.runs_->Start()) gpu::AwaitDevice();
     });
   };
   OnRunEnd = [](OrtEp* base, const OrtRunOptions*, bool) noexcept {
     auto& self = *static_cast<Provider*>(base);
-    const std::lock_guard turn(self.running_, std::adopt_lock);
-    return self.host_.Guard(gpu::AwaitDevice);
+    return self.host_.Guard([&] {
+      gpu::AwaitDevice();
+      self.runs_->End();
+    });
   };
 }
 

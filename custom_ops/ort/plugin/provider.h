@@ -4,9 +4,10 @@
 // our nodes then get the neighbour's.
 #pragma once
 
-#include <mutex>
+#include <memory>
 
 #include "ort/plugin/copies.h"
+#include "ort/plugin/runs.h"
 
 namespace oa::plugin {
 
@@ -21,9 +22,7 @@ class Provider : public OrtEp {
   const Host& host_;
   const int device_;
   const Owned<OrtKernelRegistry> copy_kernels_;
-  // Runs take turns, and each ends with the device idle. Concurrent ones would have a stream each, and the allocator
-  // could pass a block from one to the other too early.
-  std::mutex running_;
+  const std::shared_ptr<Runs> runs_ = std::make_shared<Runs>();  // shared with the allocator, which may outlive us
 };
 
 }  // namespace oa::plugin
