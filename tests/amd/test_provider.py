@@ -77,7 +77,7 @@ def test_a_fused_model_matches_and_only_our_nodes_are_claimed(models, neighbour,
     ours = {op for op, provider in placed if provider == plugin.PROVIDER}
     others = {op for op, provider in placed if provider != plugin.PROVIDER}
     # A copy from the host that the CPU provider runs ends on the host, which the emulator would not notice.
-    expected = {"GroupQueryAttention", "MemcpyFromHost", "MemcpyToHost"}
+    expected = {"GroupQueryAttention", "AddNorm", "BiasActivation", "MemcpyFromHost", "MemcpyToHost"}
     assert "GroupQueryAttention" in ours
     assert ours <= expected
     assert not others & expected
