@@ -125,14 +125,19 @@ def fuse(
         verify_seconds=verify_seconds,
         inputs=_arrays(inputs),
     )
-    fused = run_job(as_model(model_or_path), job)
+    return run_job_or_raise(as_model(model_or_path), job, require_verified)
+
+
+def run_job_or_raise(model: ir.Model, job: Job, require_verified: bool = False) -> Fused:
+    """Raises for a result that differs, and warns of one that is unverified."""
+    fused = run_job(model, job)
     if fused.verification.failures:
         found = fused.verification.first_failure.describe()
         raise MismatchError(f"the fused model does not match the original: {found}; {fused.advice()}")
     if fused.is_unverified and require_verified:
         raise MismatchError(fused.advice())
-    if fused.is_unverified and verify:
-        warnings.warn(fused.advice(), RuntimeWarning, stacklevel=2)
+    if fused.is_unverified and job.verify:
+        warnings.warn(fused.advice(), RuntimeWarning, stacklevel=3)
     return fused
 
 

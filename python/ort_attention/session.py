@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ort_attention.api import fuse
+from ort_attention.api import Job, run_job_or_raise
 from ort_attention.errors import InputError
 from ort_attention.files import ModelSource, as_model
 from ort_attention.graph.stamp import VERSION_KEY
+from ort_attention.passes.options import Options
 from ort_attention.runtime import plugin, sessions
 from ort_attention.runtime.installation import CUDA_PROVIDER, onnxruntime
 from ort_attention.runtime.library import get_library_path, register_operators
@@ -53,7 +54,10 @@ class InferenceSession(sessions.session_class()):  # type: ignore[misc]
         if VERSION_KEY not in model.metadata_props:
             if skip_padding is None and plugin.captures_cuda_graph(chosen):
                 skip_padding = False
-            fused = fuse(model, attention_only=attention_only, skip_padding=skip_padding, verify=verify)
+            # The caller's options may replace any weight by its name, and do not tell which.
+            kept = frozenset(name for graph in model.graphs() for name in graph.initializers if sess_options)
+            wanted = Options(attention_only=attention_only, skip_padding=skip_padding, shared_weights=kept)
+            fused = run_job_or_raise(model, Job(options=wanted, verify=verify))
             model, self.report = fused.model, fused.report
         if not sess_options and any(node.op_type == "VarlenAttention" for node in model.graph):
             options.enable_mem_pattern = False  # it plans by the inputs' shapes, which do not tell the count of tokens

@@ -114,7 +114,7 @@ def test_running_out_of_memory_leaves_the_session_usable(tmp_path):
         value.type.tensor_type.ClearField("shape")
     session = where.session(model)
     terabyte = np.memmap(tmp_path / "holes", where.dtype, "w+", shape=(1, 1 << 29, 1 << 10))
-    with pytest.raises(Exception, match="(?i)memory|allocate"):
+    with pytest.raises(Exception, match=r"(?i)memory|allocate"):
         session.run(None, call.inputs | {"query": terabyte})
     with ThreadPoolExecutor(1) as pool:
         pool.submit(where.check, call, expected, session=session).result()

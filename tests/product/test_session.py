@@ -41,6 +41,28 @@ def test_a_runtime_that_cannot_be_told_where_weights_lie_gets_a_copy(tmp_path, m
     np.testing.assert_allclose(session.run(["logits"], prompt_feeds(session))[0], logits_of(path), atol=1e-4)
 
 
+@pytest.mark.parametrize("rank", [1, 2])
+def test_options_still_replace_weights(tmp_path, rank):
+    path, rng = write_wide(tmp_path / "model.onnx"), np.random.default_rng(0)
+    weights = {
+        name: onnxruntime.OrtValue.ortvalue_from_numpy(rng.permuted(array) * np.float32(0.5))
+        for name, value in ir.load(path).graph.initializers.items()
+        if (array := value.const_value.numpy()).ndim == rank and array.dtype == np.float32 and "layers" in name
+    }
+    assert weights
+
+    def logits(session_class):
+        options = onnxruntime.SessionOptions()
+        for name, value in weights.items():
+            options.add_initializer(name, value)
+        session = session_class(path, options)
+        return session.run(["logits"], prompt_feeds(session))[0]
+
+    expected = logits(onnxruntime.InferenceSession)
+    assert np.abs(expected - logits_of(path)).max() > 0.01
+    np.testing.assert_allclose(logits(ort_attention.InferenceSession), expected, atol=1e-4)
+
+
 def test_one_options_object_serves_several_sessions(tmp_path):
     options = ort_attention.register(ort_attention.register(onnxruntime.SessionOptions()))
     first = write_wide(tmp_path / "a" / "model.onnx")

@@ -9,5 +9,5 @@ from dataclasses import dataclass
 class Options:
     attention_only: bool = False  # rewrite nothing but attention and rotary
     skip_padding: bool | None = None  # None: only where that is proved invisible
-    shared_weights: frozenset[str] = frozenset()  # initializers that other files use too, and that stay as they are
+    shared_weights: frozenset[str] = frozenset()  # initializers that others may use or replace, so they stay
     static_cache: bool = False
