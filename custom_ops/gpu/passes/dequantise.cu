@@ -33,7 +33,7 @@ OA_DEVICE void DequantiseRows(const Arguments& arguments, const Rows& rows, bool
     const Chunk scales = LoadScales(values ? cache.value_scale : cache.key_scale, rows.head, channel, channels);
 #pragma unroll 1
     for (int key = rows.keys.begin + threadIdx.x / lanes; key < rows.keys.end; key += kThreads / lanes) {
-      const CacheSlot slot = FindSlot(cache, rows.sequence, rows.entry, key);
+      const CacheSlot slot = FindSlot(Reread(arguments).job.problem.cache, rows.sequence, rows.entry, key);
       Chunk chunk = {NAN};
       const int token = key - rows.sequence.new_position;
       if (slot.block >= 0 && (values || token < 0 || !LacksPosition(job.problem, rows.sequence, rows.entry, token)))
