@@ -5,7 +5,6 @@ string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(ort_attention VERSION ${version} LANGUAGES CXX)
 
 set(ORT_ATTENTION_CUDA AUTO CACHE STRING "ON: for every supported GPU; OFF; AUTO: for this machine's GPU, if it has one and nvcc")
-option(ORT_ATTENTION_PYTHON "Build the Python module" OFF)
 option(ORT_ATTENTION_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -30,7 +29,6 @@ add_subdirectory(custom_ops/cpu)
 
 include(cmake/OperatorLibrary.cmake)
 add_operator_library(ort_attention)
-install(TARGETS ort_attention LIBRARY DESTINATION ort_attention)
 
 include(cmake/ChooseCuda.cmake)
 if(cuda_architectures)
@@ -39,13 +37,9 @@ if(cuda_architectures)
 endif()
 include(cmake/Hip.cmake)
 
-if(ORT_ATTENTION_PYTHON)
-  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-  find_package(pybind11 CONFIG REQUIRED)
-  pybind11_add_module(_native NO_EXTRAS custom_ops/python/native.cc)
-  target_link_libraries(_native PRIVATE oa_cpu oa_core)
-  list(JOIN cuda_architectures " " architectures_text)
-  target_compile_definitions(_native PRIVATE OA_VERSION="${PROJECT_VERSION}"
-                                             OA_CUDA_ARCHITECTURES="${architectures_text}")
-  install(TARGETS _native LIBRARY DESTINATION ort_attention)
-endif()
+list(JOIN cuda_architectures " " architectures_text)
+target_sources(ort_attention PRIVATE custom_ops/python/exports.cc)
+set_property(SOURCE custom_ops/python/exports.cc PROPERTY COMPILE_DEFINITIONS OA_VERSION="${PROJECT_VERSION}"
+                                                          OA_CUDA_ARCHITECTURES="${architectures_text}")
+
+include(cmake/Install.cmake)

@@ -35,7 +35,7 @@ install: .venv/installed
 # The build tools stay in the environment, so that their paths stay the same and a rebuild is incremental.
 .venv/tools:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q scikit-build-core pybind11 cmake ninja
+	$(BIN)/pip install -q scikit-build-core cmake ninja
 	touch $@
 
 .venv/installed: .venv/tools $(NATIVE_SOURCES)

@@ -58,7 +58,7 @@ if(ORT_ATTENTION_HIP)
   add_operator_library(ort_attention_hip)
   add_gpu_backend(ort_attention_hip oa_hip)
   set_target_properties(ort_attention_hip PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
-  install(TARGETS ort_attention_hip LIBRARY DESTINATION ort_attention)
+  install(TARGETS ort_attention_hip LIBRARY DESTINATION ort_attention COMPONENT python EXCLUDE_FROM_ALL)
 endif()
 
 if(ORT_ATTENTION_HIP_EMULATOR)

@@ -1,14 +1,16 @@
 #include "cpu/limits.h"
 
+#ifdef __linux__
 #include <sys/mman.h>
+#endif
 
 #include <algorithm>
 #include <chrono>
-#include <cstdlib>
 #include <cstring>
 #include <future>
 #include <limits>
 #include <memory>
+#include <new>
 #include <vector>
 
 #include "core/error.h"
@@ -20,6 +22,7 @@ namespace {
 constexpr int kTries = 3;
 constexpr int kMaxThreads = 1024;
 constexpr size_t kShareAlignment = 4096;
+constexpr std::align_val_t kHugePage{2 << 20};
 constexpr size_t kBytesPerTry = size_t{512} << 20;  // for each thread: a sustained rate, not a lucky burst
 
 void CheckThreads(int threads) {
@@ -45,13 +48,13 @@ double BestSeconds(int threads, int tries, Work work) {
 class SharedBuffer {
  public:
   SharedBuffer(size_t bytes, int threads) : threads_(threads) {
-    constexpr size_t kHugePage = 2 << 20, kMaxBytes = size_t{1} << 40;
+    constexpr size_t kMaxBytes = size_t{1} << 40;
     CheckThreads(threads);
     share_ = bytes / threads / kShareAlignment * kShareAlignment;
     if (share_ == 0 || bytes > kMaxBytes) {
       Reject("bytes must be in [", threads * kShareAlignment, ", ", kMaxBytes, "], but is ", bytes);
     }
-    data_.reset(static_cast<char*>(std::aligned_alloc(kHugePage, RoundUp(bytes, kHugePage))));
+    data_.reset(static_cast<char*>(operator new(RoundUp(bytes, size_t(kHugePage)), kHugePage, std::nothrow)));
     if (!data_) Fail("out of memory for a buffer of ", bytes, " bytes");
 #ifdef MADV_HUGEPAGE
     madvise(data_.get(), bytes, MADV_HUGEPAGE);
@@ -74,7 +77,7 @@ class SharedBuffer {
  private:
   int threads_;
   size_t share_;
-  std::unique_ptr<char, void (*)(void*)> data_{nullptr, std::free};
+  std::unique_ptr<char, void (*)(void*)> data_{nullptr, [](void* data) { operator delete(data, kHugePage); }};
 };
 
 }  // namespace

@@ -4,7 +4,9 @@
 #include <map>
 #include <mutex>
 
+#include "include/ort_attention.h"
 #include "ort/kernel.h"
+#include "ort/library.h"
 
 namespace oa::ort {
 namespace {
@@ -94,8 +96,8 @@ std::string ReadEntry(const Api& api, const OrtSessionOptions* options, const ch
 
 // Before release 1.24 a kernel cannot ask for its session's entries, so they are read here and travel with the domain.
 SessionEntries ReadEntries(const Api& api, const OrtSessionOptions* options) {
-  return {ReadEntry(api, options, "ort_attention.isa"), ReadEntry(api, options, "ort_attention.tf32"),
-          ReadEntry(api, options, "ort_attention.fast_math")};
+  return {ReadEntry(api, options, ORT_ATTENTION_CONFIG_ISA), ReadEntry(api, options, ORT_ATTENTION_CONFIG_TF32),
+          ReadEntry(api, options, ORT_ATTENTION_CONFIG_FAST_MATH)};
 }
 
 // Sessions point into a domain and may outlive their options, so each domain lasts as long as the process.
@@ -128,8 +130,8 @@ OrtStatus* RefuseOldRuntime(const OrtApiBase* base) {
 
 }  // namespace
 
-extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
-                                                                               const OrtApiBase* base) {
+OA_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options, const OrtApiBase* base) {
+  StayLoaded();
   const OrtApi* table = base->GetApi(kApiVersion);
   if (!table) return RefuseOldRuntime(base);
   const Api api(table);

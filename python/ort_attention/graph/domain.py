@@ -1,4 +1,4 @@
-"""Our operators' domain, and the compiled module that describes them."""
+"""Our operators' domain, and the compiled library that describes them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ OPSET = 1
 
 
 def native() -> ModuleType:
-    """The compiled module that describes this build."""
+    """What the compiled library says of this build."""
     try:
         return importlib.import_module("ort_attention._native")
     except ImportError as error:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,11 +14,13 @@ from ort_attention.runtime import installation, plugin
 if TYPE_CHECKING:
     import onnxruntime
 
-# The HIP build needs AMD's runtime to load, so it is a file of its own.
-_FILES = {"cpu": "libort_attention.so", "cuda": "libort_attention.so", "hip": "libort_attention_hip.so"}
-_PACKAGE = sys.modules[__name__.partition(".")[0]]
+_BACKENDS = ("cpu", "cuda", "hip")
+_HIP_FILE = "libort_attention_hip.so"  # it needs AMD's runtime to load, so it is a file of its own
 _REGISTERED = "ort_attention.python.registered"
-_NO_CUDA = "this build of ort-attention has no CUDA kernels; reinstall it with nvcc on PATH and ORT_ATTENTION_CUDA=ON"
+_NO_CUDA = (
+    "this build of ort-attention has no CUDA kernels; on Linux, install the CUDA wheel of the same version, "
+    "or reinstall it from source with nvcc on PATH and ORT_ATTENTION_CUDA=ON"
+)
 _NO_HIP = "this build of ort-attention has no HIP kernels; reinstall it with hipcc on PATH and ORT_ATTENTION_HIP=ON"
 
 
@@ -29,28 +30,20 @@ def get_library_path(backend: str | None = None) -> str:
     Naming a `backend` ("cpu", "cuda" or "hip") also checks that it was built. By default it is the file with this
     installation's GPU kernels; each has the CPU's too. ORT_ATTENTION_LIBRARY names another build to use instead.
     """
-    if backend is not None and backend not in _FILES:
-        raise InputError(f"backend must be one of {', '.join(_FILES)}, not {backend!r}")
+    if backend is not None and backend not in _BACKENDS:
+        raise InputError(f"backend must be one of {', '.join(_BACKENDS)}, not {backend!r}")
     if override := os.environ.get("ORT_ATTENTION_LIBRARY"):
         if not Path(override).is_file():
             raise InputError(f"ORT_ATTENTION_LIBRARY names {override!r}, which is not a file")
         return str(Path(override).absolute())
     if backend == "cuda" and backend not in native().backends:
         raise InputError(_NO_CUDA)
-    if backend is None:
-        backend = "hip" if _installed("hip") and "cuda" not in native().backends else "cpu"
-    if path := _installed(backend):
-        return str(path)
-    if backend == "hip":
-        raise InputError(_NO_HIP)
-    raise InputError(
-        f"{_FILES[backend]} is not part of this installation of ort-attention; build and install it with pip"
-    )
-
-
-def _installed(backend: str) -> Path | None:
-    # An editable install keeps the sources and the compiled files in different folders of one package.
-    return next((path for folder in _PACKAGE.__path__ if (path := Path(folder, _FILES[backend])).is_file()), None)
+    if backend == "hip" or (backend is None and "cuda" not in native().backends):
+        if path := native().installed(_HIP_FILE):
+            return str(path)
+        if backend:
+            raise InputError(_NO_HIP)
+    return str(native().path)
 
 
 def register(
