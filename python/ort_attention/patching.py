@@ -13,7 +13,7 @@ from typing import Any
 
 from ort_attention.errors import InputError, describe_error
 from ort_attention.graph.domain import version
-from ort_attention.runtime import plugin
+from ort_attention.runtime import fallback, plugin
 from ort_attention.runtime.installation import CUDA_PROVIDER, onnxruntime
 from ort_attention.runtime.library import get_library_path, register_operators
 from ort_attention.runtime.store import Entry, Record, Store, key_of
@@ -92,18 +92,22 @@ def _note_override(options: Any, stock: Callable[..., Any], *args: Any, **kwargs
 def _create_session(
     session: Any, stock: Callable[..., None], providers: Any, provider_options: Any, *args: Any, **kwargs: Any
 ) -> None:
-    def create() -> None:
-        stock(session, providers, provider_options, *args, **kwargs)
+    def create(target: Any) -> None:
+        stock(target, providers, provider_options, *args, **kwargs)
 
+    fallback.detach(session)
     if (settings := _settings) is None or getattr(session, "ort_attention_as_given", False):
-        return create()
+        return create(session)
     name, options = session._model_path or "a model in memory", session._sess_options
     try:
         skip_padding = _check(options, providers, provider_options, settings)
-        store = Store()
-        entry = _entry(store, session._model_path or session._model_bytes, skip_padding)
+        store, source = Store(), session._model_path or session._model_bytes
+        digest, given = _digest(store, source), dict(vars(session))
+        entry = _entry(store, source, digest, skip_padding)
         if entry.record.needs_library:
             _create_fused(session, create, store, entry)
+            if entry.record.has_file:
+                fallback.attach(session, name, functools.partial(_create_stock, given, create, store, source, digest))
             return _log.info("%r: %s", name, entry.record.summary)
         level, reason = logging.WARNING if entry.record.is_failure else logging.INFO, entry.record.summary
     except _Declined as declined:
@@ -112,7 +116,7 @@ def _create_session(
         level, reason = logging.WARNING, describe_error(error)
     _log.log(level, "%r runs unfused: %r", name, reason)
     session._sess_options = options
-    return create()
+    return create(session)
 
 
 def _check(options: Any, providers: Sequence[Any] | None, provider_options: Any, settings: _Settings) -> bool | None:
@@ -133,13 +137,13 @@ def _check(options: Any, providers: Sequence[Any] | None, provider_options: Any,
     return False if plugin.captures_cuda_graph(chosen) else settings.skip_padding
 
 
-def _create_fused(session: Any, create: Callable[[], None], store: Store, entry: Entry) -> None:
+def _create_fused(session: Any, create: Callable[[Any], None], store: Store, entry: Entry) -> None:
     """The session keeps the path that it was given, since libraries find files by it and copy the model from it."""
     given = session._model_path
     session._sess_options = register_operators(session._sess_options or onnxruntime().SessionOptions())
     try:
         session._model_path = str(entry.model) if entry.record.has_file else given
-        create()
+        create(session)
     except Exception as error:
         if type(error).__name__ in ("InvalidProtobuf", "NoSuchFile"):  # someone damaged the cache
             store.remove(entry.folder)
@@ -150,13 +154,27 @@ def _create_fused(session: Any, create: Callable[[], None], store: Store, entry:
         raise _Declined(f"it got {others[0]}")
 
 
-def _entry(store: Store, source: str | bytes, skip_padding: bool | None) -> Entry:
+def _create_stock(
+    given: dict[str, Any], create: Callable[[Any], None], store: Store, source: str | bytes, digest: str
+) -> Any:
+    """A second session, from the attributes that the first had before its model was loaded."""
+    if _digest(store, source) != digest:
+        raise InputError("it was changed after the session was made")
+    session = object.__new__(onnxruntime().InferenceSession)
+    vars(session).update(given)
+    create(session)
+    return session
+
+
+def _digest(store: Store, source: str | bytes) -> str:
     if isinstance(source, bytes):
-        digest = key_of(source)
-    elif source.endswith(".ort"):
+        return key_of(source)
+    if source.endswith(".ort"):
         raise _Declined("it is in ONNX Runtime's own format")
-    else:
-        digest = store.digest(Path(source), functools.partial(_data_files, Path(source)))
+    return store.digest(Path(source), functools.partial(_data_files, Path(source)))
+
+
+def _entry(store: Store, source: str | bytes, digest: str, skip_padding: bool | None) -> Entry:
     key = key_of(digest, version(), onnxruntime().__version__, repr(skip_padding))
     return store.find(key) or store.make(key, functools.partial(_fuse, source, skip_padding, store, digest))
 
@@ -187,7 +205,7 @@ def _fuse(source: str | bytes, skip_padding: bool | None, store: Store, digest: 
     if fused.verification.status != "equal":
         return Record(name, f"fusing it gives a result that is {fused.verification.status}", is_failure=True)
     fused.save(target)
-    if isinstance(source, str) and store.digest(Path(source), functools.partial(_data_files, Path(source))) != digest:
+    if _digest(store, source) != digest:
         raise InputError("it was changed while it was being fused")
     padding = "; padding is skipped" * fused.report.did("padding")
     summary = f"{len(fused.report.fused)} of {len(fused.report.layers)} layers fused{padding}"

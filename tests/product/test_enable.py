@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import types
+import weakref
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +14,7 @@ import pytest
 from onnxruntime import InferenceSession
 
 import ort_attention
+from models.encoder import EncoderConfig, build_encoder
 from ort_attention import api
 from ort_attention.files import save_model
 from ort_attention.runtime.store import Record, Store, key_of
@@ -93,6 +95,32 @@ def test_otherwise_the_stock_session_and_one_line(tmp_path, monkeypatch, caplog,
     assert reason in line
 
 
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_call_that_only_the_fused_model_refuses_goes_to_the_original(tmp_path, caplog, replaced):
+    save_model(build_encoder(EncoderConfig(layers=1)), path := tmp_path / "model.onnx")
+    usual = {"input_ids": np.array([[1, 2, 3]]), "attention_mask": np.array([[1, 1, 0]])}
+    unusual = usual | {"attention_mask": np.array([[1, 2, 0]])}
+    expected = InferenceSession(path).run(None, unusual)
+    with ort_attention.enable():
+        session = InferenceSession(path)
+    if replaced:
+        save_model(build_encoder(EncoderConfig(layers=1, seed=1)), path)
+        with pytest.raises(Exception, match="0 and 1"):
+            session.run(None, unusual)
+        assert "was changed" in caplog.text
+        return
+    with pytest.raises(Exception, match="out of data bounds"):
+        session.run(None, usual | {"input_ids": np.array([[10**6, 2, 3]])})
+    assert "unfused" not in caplog.text
+    for _ in range(2):
+        np.testing.assert_array_equal(session.run(None, unusual), expected)
+    assert caplog.text.count("unfused from now on") == 1
+    freed = weakref.ref(session)
+    caplog.clear()
+    del session
+    assert freed() is None
+
+
 def test_onnxruntimes_own_errors_stay_as_they_are(tmp_path):
     with ort_attention.enable(), pytest.raises(Exception, match="NO_SUCHFILE"):
         InferenceSession(tmp_path / "none.onnx")
@@ -140,4 +168,4 @@ def test_a_name_on_the_hub(command, tmp_path, monkeypatch):
         assert set(snapshot(tmp_path / out)) == {"config.json", f"onnx/{out}.onnx", f"onnx/{out}.onnx.data"}
     assert "from: onnx/" in command("fuse", "owner/name", "-o", "out", "--file", "large.onnx").err
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    assert "ort-attention[hub]" in command("generate", "owner/name", "hello").err
+    assert "pip install huggingface_hub" in command("generate", "owner/name", "hello").err

@@ -31,7 +31,7 @@ def _figure(width: float, height: float) -> Any:
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
-        raise InputError("--plot needs matplotlib; run 'pip install ort-attention[plot]'") from error
+        raise InputError("--plot needs matplotlib; run 'pip install matplotlib'") from error
     return Figure(figsize=(width, height), layout="constrained")
 
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 import os
 import platform
 import re
+import sys
 from pathlib import Path
+
+import psutil
 
 from ort_attention.errors import InputError
 from ort_attention.graph.domain import native, version
@@ -29,6 +32,8 @@ def isa() -> str:
 
 def cores() -> int:
     """The physical cores that this process may use, which is how many threads ONNX Runtime starts by default."""
+    if sys.platform != "linux":
+        return psutil.cpu_count(logical=False) or 1
     cpus = os.sched_getaffinity(0)
     return len({_read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
 
@@ -42,7 +47,7 @@ def uncached_bytes() -> int:
 def describe() -> dict[str, str]:
     name = re.search(r"model name\s*: (.*)", _read("/proc/cpuinfo"))
     return {
-        "cpu": name[1] if name else platform.machine(),
+        "cpu": name[1] if name else platform.processor() or platform.machine(),
         "isa": isa(),
         "onnxruntime": onnxruntime().__version__,
         "ort_attention": version(),

@@ -62,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _SIGNALLED + signal.SIGINT
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again as it exits
-        return _SIGNALLED + signal.SIGPIPE
+        return _SIGNALLED + getattr(signal, "SIGPIPE", 13)
     except Exception as error:
         status, message = _explain(error)
         terminal.fail(message, as_json="--json" in arguments)

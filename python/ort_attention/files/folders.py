@@ -38,7 +38,7 @@ def pair_models(source: Path, output: str, chosen: Sequence[Path] | None = None)
         raise InputError("the output path is empty")
     target = Path(output)
     if not source.is_dir():
-        target = target / source.name if target.is_dir() or output.endswith(os.sep) else target
+        target = target / source.name if target.is_dir() or output.endswith(("/", os.sep)) else target
         _check_writable(target.parent, target)
         return [(source, target)]
     if target.is_file() or (target.suffix == ".onnx" and not target.is_dir()):

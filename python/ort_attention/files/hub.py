@@ -35,9 +35,7 @@ def download(name: str, files: Sequence[str] = (), revision: str | None = None) 
     try:
         import huggingface_hub as hub
     except ImportError as error:
-        raise InputError(
-            f"'{name}' does not exist; to get it from the Hub, pip install 'ort-attention[hub]'"
-        ) from error
+        raise InputError(f"'{name}' does not exist; to get it from the Hub, pip install huggingface_hub") from error
 
     def fetch(patterns: Sequence[str]) -> Path:
         return Path(hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns)))

@@ -177,11 +177,13 @@ def _find_data_file(model_path: Path, location: str) -> Path:
     subject = f"the external data '{location}' of '{model_path}'"
     if "\0" in location:
         raise InputError(f"{subject} is not a file name")
+    if Path(location).anchor:  # before it is resolved: on Windows it may name another computer
+        raise InputError(f"{subject} lies outside the model's folder")
     file = Path(os.path.realpath(model_path.parent / location))
     folders = [model_path.parent.resolve(), model_path.resolve().parent]
     if ".." not in Path(location).parts:
         folders += _hub_stores(model_path)
-    if Path(location).is_absolute() or not any(file.is_relative_to(folder) for folder in folders):
+    if not any(file.is_relative_to(folder) for folder in folders):
         raise InputError(f"{subject} lies outside the model's folder")
     if not file.exists():
         raise InputError(f"{subject} is missing; it must be copied along with the model")

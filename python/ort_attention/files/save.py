@@ -48,7 +48,10 @@ def serialize(model: ir.Model, place: Callable[[ir.TensorProtocol], tuple[Path, 
         result: ir.TensorProtocol = tensor
         if where := place(tensor):
             shape = ir.Shape(tensor.shape.numpy())
-            result = ir.ExternalTensor(*where, tensor.nbytes, tensor.dtype, shape=shape, name=tensor.name or "")
+            location, offset = where[0].as_posix(), where[1]  # a model written on Windows must load elsewhere
+            result = ir.ExternalTensor(
+                location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=tensor.name or ""
+            )
         elif isinstance(tensor, ir.ExternalTensor):
             result = ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
         originals[id(result)] = tensor
@@ -200,7 +203,8 @@ class Transaction:
             for neighbour in filter(None, map(_load_if_model, folder.glob("*.onnx*"))):
                 self._obsolete -= data_files(neighbour)
         for file in self._obsolete:
-            file.unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError, PermissionError):  # Windows keeps what a session has mapped
+                file.unlink()
 
 
 @contextlib.contextmanager

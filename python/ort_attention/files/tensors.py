@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import onnx_ir as ir
@@ -54,7 +55,14 @@ class FileTensor(ir.ExternalTensor):
 
     def numpy(self) -> np.ndarray:
         self.check_unchanged()
-        return super().numpy()
+        if sys.platform != "win32":
+            return super().numpy()
+        array = super().numpy().copy()
+        self.release()  # Windows cannot replace a file that is mapped
+        return array
+
+    def __array__(self, dtype: Any = None) -> np.ndarray:
+        return np.asarray(self.numpy(), dtype)
 
     def tobytes(self) -> bytes:
         return b"".join(_chunks(self))

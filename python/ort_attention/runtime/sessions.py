@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import os
+import shutil
 import tempfile
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -51,6 +54,18 @@ class Loadable(NamedTuple):
     files: object  # to keep as long as the session
 
 
+class _TemporaryFolder:
+    def __init__(self) -> None:
+        self.name = tempfile.mkdtemp(prefix="ort-attention-")
+        weakref.finalize(self, self._remove, self.name)
+
+    @staticmethod
+    def _remove(name: str) -> None:
+        shutil.rmtree(name, ignore_errors=True)
+        if Path(name).exists():  # Windows keeps a file for as long as a session has it mapped
+            atexit.register(shutil.rmtree, name, ignore_errors=True)
+
+
 def loadable(model: ir.Model, *, configurable: bool = True) -> Loadable:
     """Weights are read from where they lie if the options can say where that is, and else from a temporary copy."""
     large = {id(tensor): tensor for tensor in all_tensors(model) if is_large(tensor)}
@@ -59,7 +74,7 @@ def loadable(model: ir.Model, *, configurable: bool = True) -> Loadable:
     few_others = sum(tensor.nbytes for tensor in others.values()) < _IN_MEMORY_BYTES
     if few_others and not on_disk:
         return Loadable(serialize(model, lambda _: None).SerializeToString(), {}, None)
-    folder = tempfile.TemporaryDirectory(prefix="ort-attention-")
+    folder = _TemporaryFolder()
     spill = Path(folder.name, "weights").resolve()
     files = {tensor.file for tensor in on_disk.values()} | (set() if few_others else {spill})
     # ONNX Runtime takes paths as UTF-8, and Python marks other bytes with unprintable characters.

@@ -83,7 +83,10 @@ class Store:
         digest = key_of(*(_file_digest(Path(file)) for file, _ in states))
         self._make_folders()
         (partial := memo.with_name(f"{memo.name}.{secrets.token_hex(4)}")).write_text(json.dumps([digest, states]))
-        partial.replace(memo)
+        try:
+            partial.replace(memo)
+        except PermissionError:  # on Windows, while another process reads it
+            partial.unlink()
         return digest
 
     def find(self, key: str) -> Entry | None:

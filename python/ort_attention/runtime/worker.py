@@ -85,8 +85,11 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # ONNX Runtime prints
+    # On Windows, a library that looks at standard input as it loads would wait for the listener's read to end.
+    source = os.fdopen(os.dup(sys.stdin.fileno()), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(sys.stdin.buffer, requests), daemon=True).start()
+    threading.Thread(target=_listen, args=(source, requests), daemon=True).start()
     sessions = Sessions()
     while True:
         pickle.dump(_answer(sessions, *requests.get()), answers, pickle.HIGHEST_PROTOCOL)

@@ -123,9 +123,9 @@ def _exchange(process: psutil.Popen, request: object) -> Any:
 
 
 def _private_bytes(process: psutil.Popen) -> int:
-    """Weights that are mapped from their file do not count, since the system can drop them."""
+    """Weights that are mapped from their file do not count, since the system can drop them. On macOS they do."""
     try:
         memory = process.memory_info()
     except psutil.NoSuchProcess:
         return 0
-    return int(memory.rss - getattr(memory, "shared", 0))
+    return int(memory.vms if sys.platform == "win32" else memory.rss - getattr(memory, "shared", 0))
