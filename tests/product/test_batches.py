@@ -23,6 +23,8 @@ def hybrid():
     model = decoder()
     build, logits = Builder.of(model), model.graph.outputs[0]
     tokens = build.unsqueeze(build.cast(model.graph.inputs[0], ir.DataType.FLOAT), 1)
+    real = build("Slice", model.graph.inputs[1], build("Neg", build.dimension(tokens, 2)), [END], [1])
+    tokens = build("Mul", tokens, build.unsqueeze(build.cast(real, ir.DataType.FLOAT), 1))
     window, total = (ir.val(f"past_{name}", ir.DataType.FLOAT, ["batch", 1, 2]) for name in ("conv", "recurrent"))
     model.graph.inputs.extend([window, total])
     joined = build("Concat", window, tokens, axis=2)
@@ -62,6 +64,7 @@ MODELS = {
     "static": (lambda: ort_attention.fuse(fused_decoder(), static_cache=True, verify=False).model, "static"),
     "counts its mask": (lambda: build_contrib_decoder(DecoderConfig()), "growing"),
     "hybrid": (lambda: ort_attention.fuse(hybrid(), verify=False).model, "in place"),
+    "static hybrid": (lambda: ort_attention.fuse(hybrid(), static_cache=True, verify=False).model, "static"),
     "stretched": (stretched, "growing"),
 }
 
@@ -85,7 +88,8 @@ def test_a_hybrid_is_safe_in_place_over_several_steps():
     assert [node.op_type for node in state.consumers()] == ["Max"]
     assert not ort_attention.fuse(fused.model).report.changed
     whole = Generator(hybrid(), capacity=10, every_token=True).prefill([*PROMPTS[0], 1, 2, 3])
-    np.testing.assert_allclose(along(Generator(fused.model, capacity=10), PROMPTS[0], [1, 2, 3]), whole[6:], atol=1e-4)
+    for model in (fused.model, ort_attention.fuse(fused.model, static_cache=True, verify=False).model):
+        np.testing.assert_allclose(along(Generator(model, capacity=10), PROMPTS[0], [1, 2, 3]), whole[6:], atol=1e-4)
 
 
 def test_a_state_whose_write_does_not_follow_its_read_is_not_safe():

@@ -14,10 +14,12 @@ from ort_attention.graph.reading import all_nodes, ancestry, data_needs, op, ope
 _CHOICES = ("ReduceMax", "Max", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 
-def check_decoder(signature: Signature) -> None:
+def check_decoder(signature: Signature, *, has_encoder: bool = False) -> None:
     if signature.find(Role.TOKENS) is None:
         raise InputError("the model takes no 'input_ids', so it is not a text decoder")
     for entry in signature.inputs:
+        if has_encoder and Axis.ENCODER in entry.axes:
+            continue
         unknown = any(isinstance(dim, str) and axis is None for dim, axis in zip(entry.dims, entry.axes, strict=True))
         unpaired = entry.role in (Role.PAST, Role.STATE) and entry.present is None
         wide_mask = entry.role == Role.MASK and len(entry.dims) != 2

@@ -1,4 +1,4 @@
-"""Finds the inputs that a graph treats as caches and masks."""
+"""Finds the inputs that a graph treats as caches."""
 
 from __future__ import annotations
 
@@ -12,17 +12,6 @@ from ort_attention.graph.reading import attribute, leaves_graph, op, readers
 _PAST_INPUTS = {"Attention": (4, 5), "MultiHeadAttention": (6, 7), "GroupQueryAttention": (3, 4)}
 _PAST_INPUTS["SparseAttention"] = _PAST_INPUTS["GroupQueryAttention"]
 _NO_CACHE_TYPES = (ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64)
-
-
-def is_mask(value: ir.Value) -> bool:
-    """Whether a model input looks like a mask. That is a hint, on which no proof rests."""
-    if value.shape is None or len(value.shape) < 2:
-        return False
-    users = readers(value)
-    only_tested = bool(users) and all(
-        op(user) == "Cast" and attribute(user, "to") == ir.DataType.BOOL for user in users
-    )
-    return value.dtype == ir.DataType.BOOL or "mask" in str(value.name).lower() or only_tested
 
 
 def _past_axis(value: ir.Value, used: set[ir.Node], rank: int) -> int | None:

@@ -85,7 +85,7 @@ def _describe(value: ir.Value, outputs: list[str], has_both_sides: bool, appende
     name, dtype = value.name or "", value.dtype or ir.DataType.UNDEFINED
     dims = [_dimension(dim, f"{name}[{axis}]") for axis, dim in enumerate(value.shape or ())]
     words = name.lower()
-    role = _role(words, dtype, len(dims), value)
+    role = role_of(value)
     on_encoder = bool(re.search("encoder|cross", words)) or (
         has_both_sides and role != Role.PAST and "decoder" not in words
     )
@@ -104,7 +104,9 @@ def _dimension(dim: int | ir.SymbolicDim, default_name: str) -> int | str:
     return str(dim.value or default_name)
 
 
-def _role(name: str, dtype: ir.DataType, rank: int, value: ir.Value) -> Role:
+def role_of(value: ir.Value) -> Role:
+    """Of one input, on its own: a state counts as a past. That is a hint, on which no proof rests."""
+    name, dtype, rank = (value.name or "").lower(), value.dtype or ir.DataType.UNDEFINED, len(value.shape or ())
     if name == LENGTH_INPUT:
         return Role.USED_LENGTH
     if dtype == ir.DataType.BOOL and "use_cache" in name:

@@ -21,6 +21,7 @@ def report_json(report: Report) -> dict[str, Any]:
         "already_fused": report.already_fused,
         "safe_in_place": report.in_place,
         "not_in_place_because": report.in_place_reason,
+        "not_in_place_hint": report.in_place_hint,
         "static_cache": report.static_cache,
         "layers": [{field: getattr(layer, field) for field in _LAYER_FIELDS} for layer in report.layers],
         "changes": [dataclasses.asdict(change) for change in report.changes],
@@ -51,7 +52,7 @@ def print_report(report: Report) -> None:
     if report.in_place:
         terminal.say("The cache may be bound in place.")
     elif report.in_place_reason and report.fused:
-        terminal.say(f"The cache is not safe in place: {report.in_place_reason}.", "yellow")
+        terminal.say(f"The cache is not safe in place: {report.in_place_reason}. So {report.in_place_hint}.", "yellow")
 
 
 def _outcome(layer: Layer, alike: int | None = None) -> tuple[str, str]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +16,7 @@ from ort_attention.errors import InputError, describe_error
 from ort_attention.generation.prepare import drop_padding, expose_logits, fix_sizes
 from ort_attention.generation.replay import FixedStep, InputBuffer
 from ort_attention.generation.tables import tabulate_rotary
+from ort_attention.graph.operators import our_nodes
 from ort_attention.graph.reading import all_nodes, drop_unused_inputs
 from ort_attention.graph.stamp import is_safe_in_place
 from ort_attention.passes.pipeline import rewrite_model
@@ -26,17 +29,20 @@ from ort_attention.verification import verify_models
 # each decode step has the same shapes and addresses, so that CUDA can replay it as a graph.
 Cache = Literal["growing", "in place", "static"]
 
-_NOT_CAPTURED, _CAPTURED = "-1", "1"
+_NOT_CAPTURED = -1
 
 
 @dataclass
-class _Rows:
+class Rows:
     """Sequences that run in one call, padded on the left."""
 
     tokens: np.ndarray  # [rows, capacity]
     padding: np.ndarray  # [rows, 1]: the columns before each one's first token
     carried: dict[str, Any]  # the pasts and the states
+    given: dict[str, Any] = field(default_factory=dict)  # inputs that are the same in every step
     length: int = 0
+    binding: Any = None  # of the last call, if the next one has the same buffers
+    fixed: FixedStep | None = None
 
 
 class Decoder:
@@ -48,15 +54,15 @@ class Decoder:
         device: str,
         threads: int,
         cache: Cache | None,
-        every_token: bool,
-        batched: bool,
-        chunk: int,
+        every_token: bool = False,
+        batched: bool = False,
+        chunk: int = 1,
     ) -> None:
         self.notes: list[str] = []
-        # A captured step holds one sequence.
+        # A captured step holds no padding.
         model, self.cache = (model, cache) if cache else _choose_cache(model, "cpu" if batched else device, self.notes)
         self.capacity, self.device, self._every_token = capacity, device, every_token
-        check_decoder(signature := Signature(model))
+        self._check(signature := Signature(model))
         self._always_wide = signature.find(Role.USED_LENGTH) is not None
         is_steady = not depends_on_the_call(model)
         self._chunk = chunk if is_steady and signature.pasts else capacity
@@ -64,22 +70,20 @@ class Decoder:
         self._signature, self._logits = signature, self._prepare(model, signature)
         self.replays = self.cache == "static" and device == "cuda"
         self._session = self._create_session(model, threads)
-        self._groups: list[_Rows] = []
-        self._vocabulary = 0
-        self._fixed: FixedStep | None = None
+        self._groups: list[Rows] = []
+        self._vocabulary, self._graphs = 0, itertools.count(1)
 
-    def prefill(self, prompts: list[list[int]]) -> list[np.ndarray]:
+    def prefill(self, prompts: list[list[int]], inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         """For each prompt, its logits: [1, vocabulary], or with `every_token` a row for each token."""
+        if inputs:
+            raise InputError(f"the model has no encoder that could take '{next(iter(inputs))}'")
         batches = [prompts] if self._pads else [[prompt] for prompt in prompts]
-        # The first buffers are used again, since they are large and a captured step holds their addresses.
-        is_kept = self.cache != "growing" and self._groups and len(self._groups[0].tokens) == len(batches[0])
-        kept, self._groups = self._groups[0].carried if is_kept else {}, []
+        earlier, self._groups = next(iter(self._groups), None), []
         logits = []
         for batch in batches:
             width = max(map(len, batch))
             padding = np.array([[width - len(prompt)] for prompt in batch])
-            carried = self._allocate(len(batch), {} if self._groups else kept)
-            self._groups.append(rows := _Rows(np.zeros((len(batch), self.capacity), np.int64), padding, carried))
+            self._groups.append(rows := self._begin(padding, None if self._groups else earlier))
             found = self._extend(rows, np.array([[0] * (width - len(prompt)) + prompt for prompt in batch]))
             logits += [each[-len(prompt) :] for each, prompt in zip(found, batch, strict=True)]
         return logits
@@ -96,11 +100,22 @@ class Decoder:
             for past in self._signature.pasts
         }
 
-    def _extend(self, rows: _Rows, new: np.ndarray) -> np.ndarray:
+    def _check(self, signature: Signature) -> None:
+        check_decoder(signature)
+
+    def _static_sizes(self) -> dict[Axis, int]:
+        return {Axis.BATCH: 1, Axis.PAST: self.capacity, Axis.TOTAL: self.capacity}
+
+    def _note(self, rows: Rows, new: np.ndarray) -> tuple[int, int]:
+        """Returns the columns that the new tokens begin and end at."""
         start, end = rows.length, rows.length + new.shape[1]
         if not start < end <= self.capacity:
             raise InputError(f"cannot add {end - start} tokens to {start} in a cache of {self.capacity}")
         rows.tokens[:, start:end] = new
+        return start, end
+
+    def _extend(self, rows: Rows, new: np.ndarray) -> np.ndarray:
+        start, end = self._note(rows, new)
         if not self._signature.carried:
             pieces = [self._run(rows, self._feeds(rows, 0, end))[:, start - end :]]
         elif self.cache == "static" and 0 < start == end - 1 and rows is self._groups[0]:
@@ -118,7 +133,7 @@ class Decoder:
             drop_padding(model, signature)
         if self._always_wide:
             tabulate_rotary(model, self.capacity)
-            fix_sizes(model, signature, {Axis.BATCH: 1, Axis.PAST: self.capacity, Axis.TOTAL: self.capacity})
+            fix_sizes(model, signature, self._static_sizes())
         drop_unused_inputs(model)
         signature.inputs = [entry for entry in signature.inputs if entry.value.is_graph_input()]
         return logits.name or ""
@@ -134,22 +149,29 @@ class Decoder:
                 self.notes.append(f"decode steps are not replayed as a CUDA graph: {describe_error(error)}")
         return sessions.create_session(decoder, sessions.quiet_options(threads), self.device)
 
-    def _allocate(self, batch: int, earlier: dict[str, Any]) -> dict[str, Any]:
-        rows, device = (0, "cpu") if self.cache == "growing" else (self.capacity, self.device)
-        carried = dict(earlier)
+    def _begin(self, padding: np.ndarray, earlier: Rows | None) -> Rows:
+        """The `earlier` buffers are used again, since they are large and a captured step holds their addresses."""
+        length, device = (0, "cpu") if self.cache == "growing" else (self.capacity, self.device)
+        rows = Rows(np.zeros((len(padding), self.capacity), np.int64), padding, {})
+        if kept := earlier if earlier and length and len(earlier.padding) == len(padding) else None:
+            rows.carried, rows.fixed = kept.carried, kept.fixed
         for entry in self._signature.carried:
-            shape = entry.shape({Axis.BATCH: batch, Axis.PAST: rows})
-            if entry.role == Role.STATE and earlier:
-                earlier[entry.name].update_inplace(np.zeros(shape, entry.dtype.numpy()))
-            elif entry.role == Role.PAST and not earlier:
-                carried[entry.name] = sessions.empty_value(shape, entry.dtype, device)
-            elif not earlier:
-                carried[entry.name] = sessions.to_value(np.zeros(shape, entry.dtype.numpy()), device)
-        return carried
+            shape = entry.shape({Axis.BATCH: len(padding), Axis.PAST: length})
+            if entry.role == Role.STATE and kept:
+                rows.carried[entry.name].update_inplace(np.zeros(shape, entry.dtype.numpy()))
+            elif entry.role == Role.PAST and not kept:
+                rows.carried[entry.name] = sessions.empty_value(shape, entry.dtype, device)
+            elif not kept:
+                rows.carried[entry.name] = sessions.to_value(np.zeros(shape, entry.dtype.numpy()), device)
+        return rows
 
-    def _feeds(self, rows: _Rows, start: int, end: int, *, wide: bool = False) -> dict[str, np.ndarray]:
-        width = self.capacity if wide or self._always_wide else end
-        columns = np.arange(width if self._signature.find(Role.MASK) else 0)
+    def _feeds(
+        self, rows: Rows, start: int, end: int, *, wide: bool = False, signature: Signature | None = None
+    ) -> dict[str, np.ndarray]:
+        """For the decoder, or for another model of that `signature`."""
+        width = self.capacity if not signature and (wide or self._always_wide) else end
+        signature = signature or self._signature
+        columns = np.arange(width if signature.find(Role.MASK) else 0)
         values = {
             Role.TOKENS: rows.tokens[:, start:end],
             Role.POSITIONS: np.maximum(np.arange(start, end) - rows.padding, 0),
@@ -159,8 +181,8 @@ class Decoder:
         }
         sizes = {Axis.BATCH: len(rows.tokens), Axis.NEW: end - start, Axis.TOTAL: width}
         feeds = {}
-        for entry in self._signature.inputs:
-            if entry.role in values:
+        for entry in signature.inputs:
+            if entry.role in values and Axis.ENCODER not in entry.axes:
                 shape = entry.shape(sizes)
                 if entry.role == Role.TOKENS and shape[-1] != end - start:
                     raise InputError(f"'{entry.name}' takes exactly {shape[-1]} tokens; export with dynamic lengths")
@@ -168,37 +190,51 @@ class Decoder:
                 feeds[entry.name] = np.broadcast_to(value, shape).astype(entry.dtype.numpy(), order="C")
         return feeds
 
-    def _bind(self, rows: _Rows, feeds: dict[str, np.ndarray], logits: Any = None) -> Any:
+    def _bind(self, rows: Rows, feeds: Mapping[str, Any], outputs: Mapping[str, Any]) -> Any:
+        """`outputs` are the logits and any others but the presents, each with its buffer or None."""
         presents = {entry.present or "": rows.carried[entry.name] for entry in self._signature.carried}
-        buffers = ({} if self.cache == "growing" else presents) | ({} if logits is None else {self._logits: logits})
-        return bind(self._session, rows.carried | feeds, [self._logits, *presents], buffers, self.device)
+        buffers = {name: buffer for name, buffer in outputs.items() if buffer is not None}
+        buffers |= {} if self.cache == "growing" else presents
+        given = {entry.name: rows.given[entry.name] for entry in self._signature.inputs if entry.name in rows.given}
+        return bind(self._session, {**rows.carried, **given, **feeds}, [*outputs, *presents], buffers, self.device)
 
-    def _run_options(self, graph: str) -> Any:
+    def _run_options(self, graph: int) -> Any:
         options = onnxruntime().RunOptions()
         if self.replays:
-            options.add_run_config_entry("gpu_graph_id", graph)
+            options.add_run_config_entry("gpu_graph_id", str(graph))
         return options
 
-    def _run(self, rows: _Rows, feeds: dict[str, np.ndarray]) -> np.ndarray:
-        binding = self._bind(rows, feeds)
+    def _call(self, rows: Rows, binding: Any) -> list[Any]:
         binding.synchronize_inputs()
         call(self._session, binding, self._run_options(_NOT_CAPTURED), rows.length)
-        logits, *presents = binding.get_outputs()
+        outputs = list(binding.get_outputs())
         if self.cache == "growing":
-            rows.carried = dict(zip(rows.carried, presents, strict=True))
+            rows.carried = dict(zip(rows.carried, outputs[len(outputs) - len(rows.carried) :], strict=True))
+        return outputs
+
+    def _read(self, logits: Any) -> np.ndarray:
         result = np.array(logits.numpy())
         self._vocabulary = result.shape[-1]
         return result
 
-    def _run_fixed(self, rows: _Rows, feeds: dict[str, np.ndarray]) -> np.ndarray:
-        if self._fixed is None:
-            logits = sessions.empty_value([1, 1, self._vocabulary], ir.DataType.FLOAT, self.device)
-            binding = self._bind(rows, {}, logits)
+    def _run(self, rows: Rows, feeds: dict[str, np.ndarray]) -> np.ndarray:
+        if rows.binding is None or self.cache == "growing":
+            rows.binding = self._bind(rows, feeds, {self._logits: None})
+        else:
+            bind(self._session, feeds, [self._logits], device=self.device, binding=rows.binding)
+        return self._read(self._call(rows, rows.binding)[0])
+
+    def _run_fixed(self, rows: Rows, feeds: dict[str, np.ndarray]) -> np.ndarray:
+        flag = self._signature.find(Role.USE_CACHE)
+        on_host = {flag.name: feeds.pop(flag.name)} if flag else {}  # it decides shapes
+        if rows.fixed is None:
+            logits = sessions.empty_value([len(rows.tokens), 1, self._vocabulary], ir.DataType.FLOAT, self.device)
+            binding = self._bind(rows, on_host, {self._logits: logits})
             inputs = InputBuffer(feeds, binding, self.device)
-            self._fixed = FixedStep(inputs, logits, binding, self._run_options(_CAPTURED))
-        self._fixed.inputs.upload(feeds)
-        call(self._session, self._fixed.binding, self._fixed.options, rows.length)
-        result = self._fixed.logits.numpy()
+            rows.fixed = FixedStep(inputs, logits, binding, self._run_options(next(self._graphs)))
+        rows.fixed.inputs.upload(feeds)
+        call(self._session, rows.fixed.binding, rows.fixed.options, rows.length)
+        result = rows.fixed.logits.numpy()
         return result.copy() if self.device == "cpu" else result  # on the CPU it is a view of the buffer
 
 
@@ -225,13 +261,11 @@ def _choose_cache(model: ir.Model, device: str, notes: list[str]) -> tuple[ir.Mo
     signature = Signature(model)
     if signature.find(Role.USED_LENGTH):
         return model, "static"
-    if not is_safe_in_place(model) or not signature.find(Role.MASK):
-        return model, "growing"
-    static = model.clone()
-    if device == "cuda" and rewrite_model(static, static_cache=True, attention_only=True).static_cache:
+    is_fused = device == "cuda" and our_nodes(model)
+    if is_fused and rewrite_model(static := model.clone(), static_cache=True, attention_only=True).static_cache:
         verification = verify_models(model, static, is_rewrite=True, whole=False)
         if verification.status == "equal":
             return static, "static"
         why = verification.first_failure.describe() if verification.failures else "; ".join(verification.notes)
         notes.append(f"decode steps are not replayed as a CUDA graph, since a static cache is not verified: {why}")
-    return model, "in place"
+    return model, "in place" if is_safe_in_place(model) and signature.find(Role.MASK) else "growing"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -38,11 +38,11 @@ class Generator:
     ) -> None:
         if min(capacity, chunk) < 1:
             raise InputError(f"capacity and chunk must be at least 1, but are {capacity} and {chunk}")
-        self._engine: Decoder | EncoderDecoder
+        self._engine: Decoder
         if parts := find_parts(Path(model)) if isinstance(model, str | os.PathLike) else None:
-            if every_token or cache not in (None, "growing"):
-                raise InputError("an encoder-decoder gives the last token's logits, from a growing cache")
-            self._engine = EncoderDecoder(parts, capacity=capacity, device=device, threads=threads)
+            if every_token:
+                raise InputError("an encoder-decoder gives the last token's logits only")
+            self._engine = EncoderDecoder(parts, capacity=capacity, device=device, threads=threads, cache=cache)
         else:
             self._engine = Decoder(
                 as_model(model),
@@ -59,16 +59,17 @@ class Generator:
         self._batch: int | None = None  # the number of sequences, if they were given as a batch
         self._is_started = False
 
-    def prefill(self, tokens: Tokens) -> np.ndarray:
+    def prefill(self, tokens: Tokens, inputs: Mapping[str, np.ndarray] | None = None) -> np.ndarray:
         """Starts anew, on one prompt or on a list of them. Returns the logits of each one's next token.
 
-        With `every_token`, which is for one prompt, it returns those after each token.
+        With `every_token`, which is for one prompt, it returns those after each token. An encoder-decoder's prompt
+        is for its encoder, unless that is given `inputs` by name, such as a sound: then it is the decoder's.
         """
         self._batch, self._is_started = len(tokens) if len(tokens) and np.ndim(tokens[0]) else None, False
         prompts = [np.ravel(prompt).tolist() for prompt in (tokens if self._batch else [tokens])]
         if not all(prompts) or (self._batch and self._every_token):
             raise InputError("every_token is for one prompt" if all(prompts) else "a prompt is empty")
-        logits = self._engine.prefill(prompts)
+        logits = self._engine.prefill(prompts, inputs or {})
         self._is_started = True
         return self._shaped(logits)
 
@@ -86,7 +87,7 @@ class Generator:
 
     def cache_arrays(self) -> dict[str, np.ndarray]:
         """The rows of each past that are in use, for one sequence of a decoder-only model."""
-        if not isinstance(self._engine, Decoder) or not self._is_started:
+        if isinstance(self._engine, EncoderDecoder) or not self._is_started:
             raise InputError("there is no decoder-only cache to read")
         return self._engine.cache_arrays()
 

@@ -66,7 +66,8 @@ def fix_sizes(model: ir.Model, signature: Signature, sizes: dict[Axis, int]) -> 
         dims = [sizes.get(axis, dim) if axis else dim for dim, axis in zip(entry.dims, entry.axes, strict=True)]
         entry.value.shape = ir.Shape(dims)
         # A mask that only gives its width need not be uploaded in every step.
-        if entry.role == Role.MASK and all(node.op_type == "Shape" for node in entry.value.consumers()):
+        is_fixed_mask = entry.role == Role.MASK and entry.value.shape.is_static()
+        if is_fixed_mask and all(node.op_type == "Shape" for node in entry.value.consumers()):
             model.graph.inputs.remove(entry.value)
             entry.value.const_value = ir.Tensor(np.ones(entry.shape(sizes), entry.dtype.numpy()), name=entry.name)
             model.graph.register_initializer(entry.value)

@@ -17,7 +17,7 @@ from ort_attention.passes.attention.contrib import move_contrib_nodes
 from ort_attention.passes.attention.fuser import fuse_graph
 from ort_attention.passes.block import fuse_blocks
 from ort_attention.passes.cache.in_place import judge_in_place
-from ort_attention.passes.cache.static import make_static
+from ort_attention.passes.cache.static import static_graph
 from ort_attention.passes.optimised import respell_optimised
 from ort_attention.passes.options import Options
 from ort_attention.passes.padding import blind_rows_matter, skip_padding
@@ -92,9 +92,9 @@ def _settle_cache(model: ir.Model, options: Options, report: Report) -> None:
     report.static_cache = any(value.name == LENGTH_INPUT for value in model.graph.inputs)
     if options.static_cache and not report.static_cache:
         try:
-            if not report.in_place:
-                raise Refusal(report.in_place_reason or "it has no cache")
-            make_static(model, Builder.of(model))
-            report.static_cache = report.changed = True
+            model.graph = static_graph(model)
         except Refusal as refusal:
             report.static_cache_reason = refusal.reason
+        else:
+            report.static_cache = report.changed = True
+            judge_in_place(model, report)

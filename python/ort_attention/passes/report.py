@@ -54,6 +54,7 @@ class Report:
     changed: bool = False
     in_place: bool = False  # whether each past and its present may be bound to one preallocated buffer
     in_place_reason: str | None = None  # if not, why; None also for a model without a cache
+    in_place_hint: str | None = None  # what that costs, and what to do
     static_cache: bool = False  # whether the model takes LENGTH_INPUT
     static_cache_reason: str | None = None  # why not, if that was asked for
 

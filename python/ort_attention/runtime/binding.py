@@ -16,13 +16,14 @@ def bind(
     outputs: Iterable[str],
     buffers: Mapping[str, Any] | None = None,
     device: str = "cpu",
+    binding: Any = None,
 ) -> Any:
-    """An IOBinding. `inputs` are OrtValues, or arrays on the host.
+    """An IOBinding: a new one, or `binding`, which keeps what is not named.
 
-    An output that has one of the `buffers` is written there: a present that gets its past's is updated in place.
-    ONNX Runtime allocates the others, on `device`.
+    `inputs` are OrtValues, or arrays on the host. An output that has one of the `buffers` is written there: a present
+    that gets its past's is updated in place. ONNX Runtime allocates the others, on `device`.
     """
-    binding = session.io_binding()
+    binding = binding or session.io_binding()
     # An OrtValue does not keep alive the array whose memory it shares.
     binding.arrays = {name: np.require(x, requirements="C") for name, x in inputs.items() if isinstance(x, np.ndarray)}
     for name, value in inputs.items():

@@ -34,8 +34,10 @@ def _difference(
 ) -> Difference | None:
     if actual is None:
         return Difference(np.inf, name, f"the second model has no output '{name}'")
-    if actual.shape != expected.shape:
+    if actual.shape != expected.shape and (actual.size or expected.size):
         return Difference(np.inf, name, f"'{name}' has shape {list(actual.shape)}, not {list(expected.shape)}")
+    if not expected.size:
+        return None
     if expected.dtype.kind in "OUS":
         return Difference(0.0, name) if np.array_equal(expected, actual) else Difference(np.inf, name, "texts differ")
     counted = _real_elements(expected.shape, real)

@@ -92,10 +92,12 @@ class Runner:
 
     def _preallocate(self, arrays: Arrays) -> dict[str, tuple[slice, ...]]:
         """Moves each past into a larger buffer. Returns, for each present, the rows that will be in use."""
-        mask = self.signature.find(Role.MASK)
-        if mask is None:
+        mask, used = self.signature.find(Role.MASK), {}
+        entries = [entry for entry in self.signature.inputs if entry.name in arrays]
+        sizes = {axis: size for e in entries for axis, size in zip(e.axes, arrays[e.name].shape, strict=False)}
+        if mask is None and not {Axis.PAST, Axis.NEW} <= sizes.keys():
             raise RunError("it has a static cache and no mask, so its length must be given")
-        total, used = arrays[mask.name].shape[-1], {}
+        total = arrays[mask.name].shape[-1] if mask else sizes[Axis.PAST] + sizes[Axis.NEW]
         for past in self.signature.pasts:
             axis, old = past.axes.index(Axis.PAST), arrays[past.name]
             # NaN shows it if a row beyond the length reaches an output.
@@ -106,6 +108,7 @@ class Runner:
             arrays[past.name], used[past.present or ""] = buffer, (*leading, slice(total))
         if used_length := self.signature.find(Role.USED_LENGTH):
             arrays[used_length.name] = np.array([total], used_length.dtype.numpy())
+        if used_length and mask:
             arrays[mask.name] = np.pad(arrays[mask.name], [(0, 0), (0, _SPARE_ROWS)])
         return used
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from ort_attention.analysis.facts import Facts
-from ort_attention.analysis.pasts import is_mask, is_trimmed
+from ort_attention.analysis.pasts import is_trimmed
+from ort_attention.analysis.signature import Role, role_of
 from ort_attention.analysis.survey import Survey
 from ort_attention.analysis.symbolic import Unknown
 from ort_attention.analysis.symbolic.expressions import as_atom
@@ -48,11 +49,11 @@ def _length_mask(survey: Survey, layers: list[Attention]) -> LengthMask | None:
         if not past or not layer.operands.present or not as_atom(rows := survey.dims(past[0])[2]):
             continue
         used = [source for term in layer.block.terms for source in survey.facts[term.value].inputs]
-        masks = sorted((source for source in used if is_mask(source)), key=lambda source: str(source.name))
-        for source in [given.value] if given and given.value.is_graph_input() else masks:
+        known = [given.value] if given and given.value.is_graph_input() else []
+        for source in known or sorted((each for each in used if len(each.shape or ()) > 1), key=lambda v: str(v.name)):
             width = survey.dims(source)[-1]
             is_free = (atom := as_atom(width)) is not None and atom.args[0] is source
-            if width == total or (is_free and not is_trimmed(past[0])):
+            if width == total or (is_free and (known or role_of(source) == Role.MASK) and not is_trimmed(past[0])):
                 return LengthMask(source, total, rows)
     return None
 

@@ -19,19 +19,20 @@ from ort_attention.analysis.symbolic.scalars import whole_number
 from ort_attention.graph.builder import Builder
 from ort_attention.graph.operators import LENGTH_INPUT, is_our_attention, named_inputs, schema
 from ort_attention.graph.reading import (
-    ancestry,
     attribute,
     node_name,
     op,
     operands,
-    optional_output,
     readers,
-    remove_nodes,
     tidy,
 )
 from ort_attention.passes import cleanup
-from ort_attention.passes.attention.writing.lengths import Lengths
-from ort_attention.passes.report import Refusal
+from ort_attention.passes.attention.writing.lengths import Lengths, on_device
+from ort_attention.passes.cache.capacity import lent_width
+from ort_attention.passes.cache.first_call import appends
+from ort_attention.passes.cache.in_place import judge_in_place
+from ort_attention.passes.cache.merged import remove_branches
+from ort_attention.passes.report import Refusal, Report
 
 _LENGTH_SLOTS = {"seqlens_k": -1, "key_total_sequence_lengths": 0}  # and what each adds to the length
 _BY_KEY = ("attention_bias", "key_mask", "key_segments")
@@ -43,7 +44,7 @@ class _Rewirer:
         self.survey, self.build, self.layers = survey, build, layers
         self.lengths = Lengths(survey, build, list(build.graph.inputs), None)
         self.length = ir.Value(name=LENGTH_INPUT, type=ir.TensorType(ir.DataType.INT32), shape=ir.Shape([1]))
-        inputs = named_inputs(next(layer for layer in layers if optional_output(layer, 1)))
+        inputs = named_inputs(next(filter(appends, layers)))
         self.query, self.total = inputs["query"], survey.vector(inputs["total_sequence_length"])[0]
         self.batch, self.tokens = survey.dims(self.query)[:2]
         self.width = as_atom(self.total)
@@ -142,18 +143,24 @@ class _Rewirer:
             if not self.survey.facts[value].from_shapes or self._suits_the_capacity(name, value):
                 continue
             offset = _LENGTH_SLOTS.get(name)
-            if offset is None or self.survey.element(value, self._anywhere(value)) != self.total + offset:
-                self.move_to_device(layer, place)  # lengths of another kind too, such as those of cross-attention
-                continue
-            each = self.build("Add", self.length, self.build.constant([offset], ir.DataType.INT32))
+            length = None if offset is None else whole_number(self.survey.element(value, self._anywhere(value)))
             batch = self.build.vector([self.lengths.size(self.batch, self.query)])
-            self.operands[layer, place] = self.build("Expand", each if offset else self.length, batch)
+            if offset is not None and length == self.total + offset:
+                each = self.build("Add", self.length, self.build.constant([offset], ir.DataType.INT32))
+                self.operands[layer, place] = self.build("Expand", each if offset else self.length, batch)
+            elif length is not None and not self._grows(length) and not has_kind(length, "index", "element"):
+                keys = self.build.vector([self.lengths.size(length, value)])  # those of cross-attention
+                self.operands[layer, place] = on_device(self.build, keys, batch)
+            else:
+                self.move_to_device(layer, place)
 
     def _check_mask_readers(self, value: ir.Value, is_mask: bool) -> None:
         """The mask gets wider, with zeros. A sum of it takes no notice, nor do our nodes of keys past the length."""
         for node in readers(value):
             if is_our_attention(node):
                 is_harmless = all(name in _BY_KEY for name, each in named_inputs(node).items() if each is value)
+            elif op(node) == "Slice" and (picked := self._as_positions(node.outputs[0], node)) is not None:
+                self.replacements[node.outputs[0]], is_harmless = picked, True  # a hybrid's, of its new tokens
             elif op(node) == "ReduceSum":
                 is_harmless = is_mask
             elif is_harmless := self._keeps_keys_apart(node, value) and not node.outputs[0].is_graph_output():
@@ -189,18 +196,16 @@ class _Rewirer:
                         self.move_to_device(node, place)
 
 
-def make_static(model: ir.Model, build: Builder) -> None:
-    """For a model that is safe in place. If it raises a Refusal, the model is as it was."""
-    graph = model.graph
-    live = {value.producer() for value in ancestry(graph.outputs)}
-    nodes = [node for node in graph.all_nodes() if node in live]
-    layers = [node for node in graph if is_our_attention(node)]
-    try:
-        rewirer = _Rewirer(Survey(graph, build.opset), build, layers)
-        rewirer.run(nodes)
-    except (Refusal, Unknown) as error:
-        remove_nodes(build.nodes)
-        raise Refusal(str(error)) from error
+def _rewire(model: ir.Model) -> None:
+    graph, build = model.graph, Builder.of(model)
+    judge_in_place(model, report := Report(changed=True))
+    if not report.in_place:
+        raise Refusal(report.in_place_reason or "it has no cache")
+    if any(appends(node) and node.graph is not graph for node in graph.all_nodes()):
+        raise Refusal("both branches of an If continue its cache")
+    nodes, layers = list(graph.all_nodes()), [node for node in graph if is_our_attention(node)]
+    rewirer = _Rewirer(Survey(graph, build.opset), build, layers)
+    rewirer.run(nodes)
     graph.inputs.append(rewirer.length)
     for (node, place), value in rewirer.operands.items():
         node.replace_input_with(place, value)
@@ -208,3 +213,15 @@ def make_static(model: ir.Model, build: Builder) -> None:
         layer.attributes.pop("exact_total", None)  # the total is now the capacity, in place or not
     cleanup.replace(build, rewirer.replacements)
     tidy(model)
+
+
+def static_graph(source: ir.Model) -> ir.Graph:
+    """Raises a Refusal, or returns a graph for the model, which is left as it was."""
+    tidy(model := source.clone())
+    try:
+        remove_branches(model)
+        with lent_width(model):
+            _rewire(model)
+    except Unknown as error:
+        raise Refusal(str(error)) from error
+    return model.graph

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_attention.analysis.survey import Survey
-from ort_attention.analysis.views import View, compact, push
+from ort_attention.analysis.views import View, compact, pull_one, push, same
 from ort_attention.graph.reading import FLOATS, attribute, leaves_graph, made_by, op, operands, readers
 from ort_attention.passes.attention.matching.block import Block, Term, find_term
 from ort_attention.passes.attention.matching.context import Context
@@ -115,6 +115,18 @@ class _Finder:
     def _walk(self, start: Stop, *, scaled: bool) -> list[Stop]:
         return walk_back(self.survey, start, self.dtype, scaled=scaled)
 
+    def _kept_aside(self, which: int) -> Stop | None:
+        """An output that holds the keys or values as a cache does, but which attention does not read itself."""
+        keys, size = self.block.keys, self.sizes[which]
+        for stop in self.chains[which]:
+            for value in (node.outputs[0] for node in stop.view.value.consumers() if op(node) == "Transpose"):
+                if leaves_graph(value) and self.survey.dims(value) == (keys.batch, self.kv_heads, keys.length, size):
+                    view = keys.head_major(value, self.kv_heads, size)
+                    source = pull_one(view)
+                    if source and self.survey.dtype(value) == self.dtype and all(map(same, source.at, stop.view.at)):
+                        return Stop(view, stop.scale)
+        return None
+
     def _whole(self, which: int) -> list[Stop]:
         """The stops at which the keys or values are just what a cache holds."""
         return [
@@ -135,7 +147,7 @@ class _Finder:
 
     def _take_cache(self) -> tuple[Pair | None, Pair | None]:
         """The past and present, with `chains` moved on to the new keys and values."""
-        keys, values = self._whole(0), self._whole(1)
+        keys, values = (self._whole(which) or list(filter(None, [self._kept_aside(which)])) for which in (0, 1))
         if not keys or not values or keys[-1].view.value in self.taken or keys[-1].view.value is values[-1].view.value:
             return None, None
         present = (keys[-1].view.value, values[-1].view.value)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ort_attention.analysis.pasts import is_mask
+from ort_attention.analysis.signature import Role, role_of
 from ort_attention.analysis.survey import Dim, Survey, static
 from ort_attention.analysis.symbolic.expressions import as_atom, as_poly, factors, linear_in, terms_of
 from ort_attention.graph.builder import Builder
@@ -22,6 +22,12 @@ from ort_attention.passes.report import Refusal
 
 Size = ir.Value | int  # a value is int64 [1]
 _SEARCH = 200  # ancestors among which to look for a size that no input has
+
+
+def on_device(build: Builder, number: ir.Value, batch: ir.Value) -> ir.Value:
+    """A size for each entry, as int32. Range takes host values and writes on the device, so no copy is needed."""
+    ends = (build("Gather", each, 0) for each in (number, build("Add", number, [1])))
+    return build("Expand", build.cast(build("Range", *ends, 1), ir.DataType.INT32), batch)
 
 
 class LengthMask(NamedTuple):
@@ -37,9 +43,8 @@ class Lengths:
         self.survey, self.build, self.mask = survey, build, mask
         inputs = [value for value in inputs if survey.has_dims(value)]
         # Masks and positions are often broadcast over the batch, so other inputs are better witnesses.
-        inputs.sort(
-            key=lambda v: (is_mask(v), "position" in str(v.name), len(survey.dims(v)) > 3, len(survey.dims(v)) < 2)
-        )
+        doubt = {Role.POSITIONS: 1, Role.MASK: 2}
+        inputs.sort(key=lambda v: (doubt.get(role_of(v), 0), len(survey.dims(v)) > 3, len(survey.dims(v)) < 2))
         self._inputs: dict[Dim, tuple[ir.Value, int]] = {}
         for value in inputs:
             for axis, dim in enumerate(survey.dims(value)):
