@@ -225,7 +225,7 @@ def verify_rewrite(
     try:
         onnxruntime()
     except InputError as error:
-        return Verification(notes=[str(error)])
+        return Verification(notes=[str(error)], unfinished=True)
     return verify_models(
         original, model, inputs=job.inputs, is_rewrite=True, stage=stage, seconds=job.verify_seconds, progress=progress
     )

@@ -8,6 +8,7 @@ import time
 import onnx_ir as ir
 import psutil
 import pytest
+from onnx import helper
 
 import ort_attention
 from ort_attention.analysis.signature import Role, Signature
@@ -17,7 +18,10 @@ from ort_attention.generation import calibration
 from ort_attention.generation import decoder as generator
 from ort_attention.graph.builder import Builder
 from ort_attention.verification import budget, verify_models
+from ort_attention.verification.host import hosting
+from ort_attention.verification.judge import Judge
 from tests.product.samples import attention_nodes, decoder, fused_decoder, text_model
+from tests.rewrite.graphs import FLOAT, Graph
 
 SLOW = """g (float[n] x) => (float[n] y) <int64 trips = {4000000000}, bool yes = {1}> {
     y = Loop(trips, yes, x) <body = step (int64 i, bool go, float[n] a) => (bool on, float[n] b) {
@@ -159,3 +163,45 @@ def test_a_shift_says_nothing_about_the_shape_of_what_it_is_added_to():
     model = text_model("""g (float[1, n] wave, float[1, 8, 1] shift) => (float[1, 8, t] z)
         { x = other.Spectrum(wave)  y = Add(x, shift)  z = Relu(y) }""")
     assert not Shapes(model.graph, 18).has_dims(model.graph[1].outputs[0])
+
+
+def test_a_comparison_that_the_budget_cut_short_is_not_equal(command, exported, monkeypatch):
+    def run_out_at_the_whole_models(judge, *arguments, **options):
+        if judge.scope == "model":
+            raise budget.OverBudget("the budget ran out")
+        return compare(judge, *arguments, **options)
+
+    compare = Judge.compare
+    monkeypatch.setattr(Judge, "compare", run_out_at_the_whole_models)
+    with pytest.warns(RuntimeWarning, match="unverified.*budget ran out"):
+        result = ort_attention.fuse(exported).verification
+    assert (result.status, bool(result.checks)) == ("unverified", True)
+    shown = command("verify", exported, exported)
+    assert (shown.status, "Equal" in shown.out, "unfinished" in shown.err) == (2, False, True)
+
+
+def test_an_8_bit_cache_does_not_vouch_for_a_rewrite_that_is_unverified():
+    with pytest.raises(ort_attention.MismatchError, match="unverified"):
+        ort_attention.fuse(decoder(), kv_cache="int8", calibrate=[range(90)], verify_seconds=0, require_verified=True)
+
+
+def test_whole_models_with_a_chaotic_output_are_compared_before_the_chaos():
+    def vocoder(gain):
+        g = Graph()
+        hidden = g.MatMul(g.input("x", FLOAT, ["batch", "tokens", 16]), g.weight(16, 16) * gain)
+        g.nodes.append(helper.make_node("MatMul", [hidden, g.constant(g.weight(16, 16))], ["phase"]))
+        g.output(g.Sin(g.Mul("phase", 1e7)), "wave")
+        return g.model()
+
+    assert verify_models(vocoder(1), vocoder(1.01)).first_failure.output == "input of phase"
+    rounded = verify_models(vocoder(1), vocoder(1 + 1e-6))
+    assert (rounded.status, "'wave'" in rounded.notes[0]) == ("equal", True)
+
+
+def test_large_models_are_loaded_in_turns(monkeypatch):
+    monkeypatch.setattr("ort_attention.verification.judge._SHARED_BYTES", -1)
+    first, second = (text_model(f"g (float[2, n] x) => (float[2, n] y) {{ y = {op}(x) }}") for op in ("Abs", "Relu"))
+    counts = []
+    with hosting() as host:
+        result = verify_models(first, second, progress=lambda _: counts.append(len(host.loaded)))
+    assert (result.status, max(counts)) == ("different", 1)

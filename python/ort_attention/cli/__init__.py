@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import importlib
 import logging
 import os
@@ -35,6 +36,7 @@ _EPILOG = """examples:
 exit status: 0 done; 1 outputs differ, or --strict or --require-verified objects;
 2 bad input or usage; 3 a fault in ort-attention"""
 _DIFFERENT, _BAD_INPUT, _OUR_FAULT, _SIGNALLED = 1, 2, 3, 128
+_YOUNG_OBJECTS = 50_000  # at Python's default of 700, a sixth of the time goes into searching graphs for garbage
 
 
 class _Parser(argparse.ArgumentParser):
@@ -46,6 +48,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     logging.getLogger("onnx_ir").setLevel(logging.CRITICAL)  # it logs raw names, about faults that we report
+    gc.set_threshold(_YOUNG_OBJECTS)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -96,8 +96,9 @@ def print_checks(verification: Verification) -> None:
 
 def print_verdict(verification: Verification) -> None:
     checks, failures = verification.checks, verification.failures
-    if not checks:
-        terminal.say(f"Unverified: {'; '.join(verification.notes)}.", "yellow")
+    if verification.status == "unverified":
+        so_far = f", although {len(checks)} checks passed" * bool(checks)
+        terminal.say(f"Unverified{so_far}: {'; '.join(verification.notes)}.", "yellow")
         return
     if failures:
         terminal.say(

@@ -8,6 +8,8 @@ from pathlib import Path
 from ort_attention.api import verify
 from ort_attention.cli import options, reports, terminal
 
+_STATUSES = {"equal": 0, "different": 1, "unverified": 2}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = """examples:
@@ -41,4 +43,6 @@ def run(args: argparse.Namespace) -> int:
     else:
         reports.print_checks(verification)
         reports.print_verdict(verification)
-    return int(bool(verification.failures))
+    if verification.status == "unverified":
+        terminal.warn(f"the comparison is unfinished: {'; '.join(verification.notes)}")
+    return _STATUSES[verification.status]

@@ -42,28 +42,21 @@ def save_model(model: ir.Model, path: str | os.PathLike[str]) -> None:
 
 def serialize(model: ir.Model, place: Callable[[ir.TensorProtocol], tuple[Path, int] | None]) -> onnx.ModelProto:
     """The model as a proto. `place` gives a tensor's relative file and offset, or None to put it in the proto."""
-    originals: dict[int, ir.TensorProtocol] = {}
 
-    def stand_in(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        result: ir.TensorProtocol = tensor
+    def stand_in(tensor: ir.TensorProtocol) -> ir.TensorProtocol | None:
         if where := place(tensor):
             shape = ir.Shape(tensor.shape.numpy())
             location, offset = where[0].as_posix(), where[1]  # a model written on Windows must load elsewhere
-            result = ir.ExternalTensor(
-                location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=tensor.name or ""
-            )
-        elif isinstance(tensor, ir.ExternalTensor):
-            result = ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
-        originals[id(result)] = tensor
-        return result
+            return ir.ExternalTensor(location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=tensor.name or "")
+        is_external = isinstance(tensor, ir.ExternalTensor)
+        return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name) if is_external else None
 
     try:
-        replace_tensors(model, stand_in)
-        return ir.serde.serialize_model(model)
+        with contextlib.ExitStack() as undo:
+            replace_tensors(model, stand_in, undo)
+            return ir.serde.serialize_model(model)
     except ir.serde.SerdeError as error:
         raise InputError(f"the model is damaged and cannot be written: {first_cause(error)}") from error
-    finally:
-        replace_tensors(model, lambda tensor: originals.get(id(tensor)))
 
 
 def is_large(tensor: ir.TensorProtocol) -> bool:

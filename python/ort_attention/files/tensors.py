@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import sys
@@ -13,7 +14,6 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_attention.errors import InputError
-from ort_attention.graph.reading import all_nodes
 
 # Smaller tensors are shapes, scales and tables, which shape inference and the fuser must be able to read.
 LARGE_BYTES = 1 << 16
@@ -140,17 +140,31 @@ def all_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
     return iter(found)
 
 
-def replace_tensors(model: ir.Model, replace: Callable[[ir.TensorProtocol], ir.TensorProtocol | None]) -> None:
-    """Offers each initializer and tensor attribute to `replace`, which returns another, or None to keep it."""
-    for graph in model.graphs():
+def replace_tensors(
+    model: ir.Model,
+    replace: Callable[[ir.TensorProtocol], ir.TensorProtocol | None],
+    undo: contextlib.ExitStack | None = None,
+) -> None:
+    """Offers each initializer and tensor attribute to `replace`, which returns another, or None to keep it.
+
+    Closing `undo` puts the old ones back.
+    """
+    undo = undo or contextlib.ExitStack()
+    graphs = [model.graph, *(function.graph for function in model.functions.values())]
+    for graph in graphs:
         for value in graph.initializers.values():
             if value.const_value is not None and (new := replace(value.const_value)) is not None:
+                undo.callback(setattr, value, "const_value", value.const_value)
                 value.const_value = new
-    for node in all_nodes(model):
-        for name, attribute in list(node.attributes.items()):
-            holds_tensor = attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref()
-            if holds_tensor and (new := replace(attribute.value)) is not None:
-                node.attributes[name] = ir.AttrTensor(name, new)
+        for node in graph:
+            for old in [each for each in node.attributes.values() if not each.is_ref()] if node.attributes else ():
+                if old.type == ir.AttributeType.GRAPH:
+                    graphs.append(old.value)
+                elif old.type == ir.AttributeType.GRAPHS:
+                    graphs += old.value
+                elif old.type == ir.AttributeType.TENSOR and (new := replace(old.value)) is not None:
+                    undo.callback(node.attributes.add, old)
+                    node.attributes[old.name] = ir.AttrTensor(old.name, new)
 
 
 def weight_bytes(model: ir.Model) -> int:

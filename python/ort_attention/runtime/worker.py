@@ -40,7 +40,6 @@ class Sessions:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # sessions take turns
         if not optimize:
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-            options.add_session_config_entry("session.disable_prepacking", "1")
         for name, value in config.items():
             options.add_session_config_entry(name, value)
         self._loaded[key] = runtime.InferenceSession(source, options, providers=["CPUExecutionProvider"])

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 _GIB = 1 << 30
-_SECONDS, _SECONDS_PER_GIB = 40, 30
+_SECONDS, _SECONDS_PER_GIB = 50, 30
 _CALL_BYTES = 3 * _GIB // 2
 # A guessed size is given up much sooner: a model that needs a long input is not a tiny one.
 _GUESS_BYTES, _GUESS_BYTES_PER_WEIGHT = 192 << 20, 16
@@ -23,15 +23,10 @@ class OverBudget(Exception):
 class Budget:
     def __init__(self, weight_bytes: int, seconds: float | None = None) -> None:
         self.seconds = _SECONDS + _SECONDS_PER_GIB * weight_bytes / _GIB if seconds is None else seconds
-        self._end = self._deadline = time.monotonic() + self.seconds
+        self._deadline = time.monotonic() + self.seconds
         self.total_bytes = available_bytes() * 3 // 4  # for the loaded models and a call together
         self.call_bytes = min(_CALL_BYTES, self.total_bytes)
         self.guess_bytes = min(_GUESS_BYTES + _GUESS_BYTES_PER_WEIGHT * weight_bytes, self.call_bytes)
-
-    def allot(self, share: float) -> None:
-        """Gives what comes next this share of the time that is left."""
-        now = time.monotonic()
-        self._deadline = now + share * (self._end - now)
 
     @property
     def seconds_left(self) -> float:

@@ -18,6 +18,8 @@ from ort_attention.verification.steps import Plan
 
 Progress = Callable[[str], None]
 
+_LONG_PROMPT_SHARE = 0.3  # of the time that is left
+
 
 class Depth(enum.Enum):
     ONE = enum.auto()  # the first call that is accepted
@@ -43,7 +45,7 @@ class MadeUpCalls:
     def run(self, depth: Depth) -> None:
         plan, result = self._plan, self._result
         done = self._short_calls(depth)
-        if not result.checks:
+        if not result.checks and not result.unfinished:
             refusal = self._judge.refusal or "it gives no steady numbers to compare"
             result.note(f"no made-up inputs suit the first model ({refusal}); pass some with --inputs")
         if not done or result.failures or depth == Depth.ONE or not plan.is_text(done[0]):
@@ -52,7 +54,7 @@ class MadeUpCalls:
         done += self._first_accepted(steps if depth == Depth.ALL else steps[:1] for steps in plan.long_pasts())
         if depth == Depth.ALL:
             prompts = plan.long_prompts(self._bytes_per_token, self._budget.call_bytes)
-            affordable = self._budget.seconds_left / self._seconds_per_token
+            affordable = _LONG_PROMPT_SHARE * self._budget.seconds_left / self._seconds_per_token
             done += self._first_accepted(steps for steps in prompts if all(step.new < affordable for step in steps))
             longest = max(step.past + step.new for step in done)
             if beyond := [window for window in plan.windows if window >= longest]:
@@ -71,10 +73,12 @@ class MadeUpCalls:
                     done += [step] * self._compare(step, self._budget.guess_bytes if is_guess else None, repair=True)
                 except OverBudget as over:
                     self._budget.check_time()
+                    if not done and self._result.checks:
+                        raise  # the size is no guess: the layers took it
                     if not done:
                         self._judge.refusal = self._judge.refusal or str(over)
                         return []
-                    self._result.note(f"not compared on '{step}': {over}")
+                    self._result.give_up(f"not compared on '{step}': {over}")
                 if self._judge.unsteady and not done:
                     return []  # more calls would only cost time
                 if done and depth == Depth.ONE:

@@ -18,7 +18,7 @@ from ort_attention.verification.compare import Arrays, Difference
 from ort_attention.verification.copies import without_dynamic_ranges, without_int8_products, without_randomness
 from ort_attention.verification.feeds import given_feeds
 from ort_attention.verification.host import hosting
-from ort_attention.verification.isolate import isolate_layers
+from ort_attention.verification.isolate import expose_inputs, isolate_layers
 from ort_attention.verification.judge import Judge
 from ort_attention.verification.quantised import Codes
 from ort_attention.verification.results import Check, Verification
@@ -53,18 +53,15 @@ def verify_models(
         scopes = _Scopes(rig, Relations(original), result, inputs, tolerance, is_rewrite, progress)
         # The scales of a quantised cache fit the real activations, not noise.
         if Codes(Signature(original), Signature(candidate)).same:
-            rig.budget.allot(0.4 if whole else 1)
             scopes.layers(original, without_randomness(stage or candidate), Depth.ALL)
             if stage and not result.failures:
-                rig.budget.allot(0.2)
                 scopes.layers(original, candidate, Depth.ONE)
-        if not result.checks:
-            result.notes.clear()  # whatever stopped the layers is found again, if it matters
-        if not result.checks or (whole and not result.failures):
-            rig.budget.allot(1)
-            scopes.compare(
-                *without_dynamic_ranges(original, candidate), None, Depth.FEW if result.checks else Depth.ALL
-            )
+        covered = result.status == "equal"
+        if not result.checks or (not result.failures and (whole or not covered)):
+            if not covered:  # whatever stopped the layers is found again, if it matters
+                result.notes, result.unfinished = [], False
+            scopes.whole(*without_dynamic_ranges(original, candidate), Depth.FEW if covered else Depth.ALL)
+    result.unfinished |= not result.checks
     return result
 
 
@@ -81,22 +78,40 @@ class _Scopes:
     def layers(self, original: ir.Model, candidate: ir.Model, depth: Depth) -> None:
         self.progress("cutting the models into layers")
         if layers := isolate_layers(original, candidate):
-            self.compare(layers.models[0], layers.models[1], layers.attention, depth)
+            self._compare(layers.models[0], layers.models[1], depth, layers=layers.attention)
 
-    def compare(self, original: ir.Model, candidate: ir.Model, layers: dict[str, int] | None, depth: Depth) -> None:
+    def whole(self, original: ir.Model, candidate: ir.Model, depth: Depth) -> None:
+        result, before = self.result, len(self.result.checks)
+        unsteady = self._compare(original, candidate, depth)
+        goes_on = unsteady and not result.failures and not result.unfinished
+        if goes_on and (probed := expose_inputs(original, candidate)):
+            self._compare(probed[0], probed[1], Depth.ONE, probes=True)
+        if len(result.checks) == before > 0 and not result.unfinished:
+            result.give_up("only the layers were compared, not the whole models")
+
+    def _compare(
+        self,
+        original: ir.Model,
+        candidate: ir.Model,
+        depth: Depth,
+        *,
+        layers: dict[str, int] | None = None,
+        probes: bool = False,
+    ) -> bool:
+        """Returns whether an output was too noisy to compare."""
         self.progress("loading")
         before = len(self.result.checks)
         try:
-            judge = Judge(original, candidate, self.rig, self.tolerance, layers)
+            judge = Judge(original, candidate, self.rig, self.tolerance, layers, probes=probes)
             if self._both_load(judge):
                 self._call(judge, depth)
+            return bool(judge.unsteady)
         except OverBudget as over:
             share = "in part" if len(self.result.checks) > before else "not"
-            self.result.note(f"the {'whole models' if layers is None else 'layers'} were {share} compared: {over}")
+            self.result.give_up(f"the {'whole models' if layers is None else 'layers'} were {share} compared: {over}")
+            return False
         finally:
             self.rig.host.clear()
-        if layers is None and len(self.result.checks) == before > 0:
-            self.result.note("only the layers were compared, not the whole models")
 
     def _call(self, judge: Judge, depth: Depth) -> None:
         result, is_whole = self.result, judge.scope == "model"
@@ -108,6 +123,10 @@ class _Scopes:
             result.checks += checks
         if self.inputs is None or self.is_rewrite:
             MadeUpCalls(judge, self.rig.budget, self.relations, result, self.progress).run(depth)
+        if judge.probes:
+            steady = len(judge.original.signature.outputs) - len(judge.unsteady | judge.unanswered)
+            result.note(f"the whole models were compared at {steady} steady inputs of projections and convolutions too")
+            return
         if is_whole and judge.unanswered and any(check.scope == judge.scope for check in result.checks):
             names = _some(judge.unanswered)
             result.note(f"not compared, because the first model gives only NaN or no tensor there: {names}")

@@ -16,9 +16,9 @@ import onnx_ir as ir
 from ort_attention.analysis.signature import Signature
 from ort_attention.files.tensors import same_content
 from ort_attention.graph.builder import Builder
-from ort_attention.graph.reading import data_needs, inline_functions, subgraphs, tidy
+from ort_attention.graph.reading import data_needs, inline_functions, operands, subgraphs, tidy
 from ort_attention.verification.copies import repeat_rows
-from ort_attention.verification.projections import Projection, projection_of
+from ort_attention.verification.projections import Projection, activation_type, projection_of
 
 PROBE = "input of "  # what the names of the added outputs begin with
 
@@ -50,6 +50,27 @@ def isolate_layers(*originals: ir.Model) -> Layers | None:
     for model, projections in zip(models, cuts, strict=True):
         _cut(model, projections, kept)
     return Layers(models, {name: layer for name, layer in attended[0].items() if layer >= 0})
+
+
+def expose_inputs(*originals: ir.Model) -> list[ir.Model] | None:
+    """The whole models, with the inputs of the projections and convolutions that they share as their only outputs."""
+    models = [model.clone() for model in originals]
+    found = []
+    for model in models:
+        inline_functions(model)
+        weighted = [(node, dtype) for node in model.graph if (dtype := activation_type(node))]
+        found.append({str(node.outputs[0].name): (operands(node)[0], dtype) for node, dtype in weighted})
+    if not (names := [name for name in found[0] if all(name in other for other in found[1:])]):
+        return None
+    for model, inputs in zip(models, found, strict=True):
+        build = Builder.of(model)
+        model.graph.outputs.clear()
+        for name in names:
+            probe = build.unshared("Identity", inputs[name][0])
+            probe.name, probe.dtype = PROBE + name, inputs[name][1]
+            model.graph.outputs.append(probe)
+        tidy(model)
+    return models
 
 
 def _branches(node: ir.Node) -> dict[str, ir.Graph]:

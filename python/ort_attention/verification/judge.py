@@ -28,6 +28,7 @@ from ort_attention.verification.runners import ReferenceRunner, Rig, Runner
 
 _EVALUATOR_BYTES = 64 << 20
 _OPTIMIZED_BYTES = 384 << 20  # ONNX Runtime's optimiser copies the weights, for each of up to three sessions
+_SHARED_BYTES = 1 << 30  # each session maps the weights anew, so larger models are loaded one at a time
 _HALF = {"float16", "bfloat16"}
 # An output whose noise gives a limit this high cannot be compared. Zeros are off by 1; and what magnifies a rounding
 # of float32 several thousand times, as the phase in a vocoder does, is chaotic, so that two samples bound no third.
@@ -57,8 +58,14 @@ class Judge:
         rig: Rig,
         tolerance: float | None,
         layers: Mapping[str, int] | None = None,
+        *,
+        probes: bool = False,
     ) -> None:
-        """`layers` is given for models that were cut into layers, and numbers their outputs."""
+        """`layers` is given for models that were cut into layers, and numbers their outputs.
+
+        With `probes`, the outputs are values from within chaotic models, and any that is noisy is passed over.
+        """
+        self.probes = probes
         self._layers, self._whole, self._given_tolerance = layers or {}, layers is None, tolerance
         self.scope = "model" if self._whole else "layers"
         self.packed = any(node.op_type == "VarlenAttention" for node in our_nodes(candidate))
@@ -67,10 +74,12 @@ class Judge:
         self._is_half = bool(first & second & _HALF)
         candidate = with_key_masks(candidate)
 
-        optimize = self._whole and weight_bytes(original) <= _OPTIMIZED_BYTES
+        weights = weight_bytes(original)
+        optimize = self._whole and weights <= _OPTIMIZED_BYTES
+        rig = dataclasses.replace(rig, prepack=optimize, in_turns=weights > _SHARED_BYTES)
         # ONNX Runtime loads hardly any bfloat16 graph on the CPU.
         self._wide = [Runner(functools.partial(float32_copy, model), rig) for model in (original, candidate)]
-        evaluator = ReferenceRunner(original, rig) if weight_bytes(original) < _EVALUATOR_BYTES else None
+        evaluator = ReferenceRunner(original, rig) if weights < _EVALUATOR_BYTES else None
         self.plain = Runner(original, rig)
         self.original = _first_loaded(self.plain, self._wide[0] if first & _HALF else None, evaluator)
         may_widen = "bfloat16" in second or self.original is self._wide[0]
@@ -152,7 +161,7 @@ class Judge:
                     continue
                 is_float32 = self._precisions[0].get(name) == {"float32"}
                 useless = _USELESS_IN_FLOAT32 if is_float32 else _USELESS_LIMIT
-                if verdict.tolerance >= max(useless, 2 * self.floor(name)):
+                if verdict.tolerance >= max(0 if self.probes else useless, 2 * self.floor(name)):
                     self.unsteady.add(name)
                     del verdicts[name]
                 else:

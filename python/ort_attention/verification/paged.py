@@ -32,13 +32,13 @@ def verify_paged(contiguous: ir.Model, paged: ir.Model, result: Verification, se
     try:
         onnxruntime()
     except InputError as error:
-        result.note(str(error))
+        result.give_up(str(error))
         return
     with hosting() as host:
         try:
             result.checks += _serve(contiguous, paged, Rig(host, Budget(weight_bytes(contiguous), seconds)))
         except (OverBudget, RunError) as error:
-            result.note(f"the paged model was not compared: {error}")
+            result.give_up(f"the paged model was not compared: {error}")
 
 
 def _serve(contiguous: ir.Model, paged: ir.Model, rig: Rig) -> Iterator[Check]:

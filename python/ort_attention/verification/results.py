@@ -36,6 +36,7 @@ class Check:
 class Verification:
     checks: list[Check] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what could not be checked, and why
+    unfinished: bool = False  # whether calls are missing that "equal" stands for
 
     @property
     def failures(self) -> list[Check]:
@@ -43,7 +44,7 @@ class Verification:
 
     @property
     def status(self) -> Literal["equal", "different", "unverified"]:
-        return "different" if self.failures else "equal" if self.checks else "unverified"
+        return "different" if self.failures else "equal" if self.checks and not self.unfinished else "unverified"
 
     @property
     def first_failure(self) -> Check:
@@ -53,3 +54,7 @@ class Verification:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def give_up(self, why: str) -> None:
+        self.note(why)
+        self.unfinished = True

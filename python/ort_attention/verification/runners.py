@@ -29,12 +29,14 @@ class Rig:
 
     host: Host
     budget: Budget
+    prepack: bool = False  # whether kernels may keep a faster copy of their weights
+    in_turns: bool = False  # whether only one model is loaded at a time
 
 
 class Runner:
     def __init__(self, model: ir.Model | Callable[[], ir.Model], rig: Rig, *, optimize: bool = False) -> None:
         self._source = model
-        self._host, self._budget = rig.host, rig.budget
+        self._rig, self._host, self._budget = rig, rig.host, rig.budget
         self._optimize = optimize
         self._key = next(_keys)
         self._load_error: RunError | None = None
@@ -51,6 +53,8 @@ class Runner:
         """Returns why the model does not load. A worker that was stopped has forgotten it."""
         if self._key not in self._host.loaded and not self._load_error:
             self._budget.check_time()
+            if self._rig.in_turns:
+                self._host.clear()
             try:
                 self._load()
                 self._host.loaded.add(self._key)
@@ -88,6 +92,7 @@ class Runner:
 
     def _load(self) -> None:
         source, config, _ = self._loadable
+        config = config | {"session.disable_prepacking": str(int(not (self._optimize or self._rig.prepack)))}
         self._host.ask("load", self._key, source, config, get_library_path(), self._optimize, budget=self._budget)
 
     def _preallocate(self, arrays: Arrays) -> dict[str, tuple[slice, ...]]:
