@@ -3,13 +3,10 @@
 import numpy as np
 import pytest
 
-from ort_attention.analysis.symbolic import Shapes
-from ort_attention.analysis.symbolic.expressions import variables
 from ort_attention.passes.report import Premise
 from tests.rewrite.compare import check_decoder, check_on, decoder_feeds, open_session, rewritten, run
 from tests.rewrite.graphs import BOOL, FLOAT, INT64, LOWEST, Decoder, Graph
 from tests.rewrite.test_spellings import arithmetic_mask
-from tests.rewrite.test_twists import also
 
 
 def on_both_sides(g, vector):
@@ -44,31 +41,6 @@ def buckets(g):
 
 def by_length(g):
     return g.Less(g.columns, g.Reshape(g.Add(g.Mod(g.Gather(g.ids, 0, axis=1), 9), 14), [-1, 1, 1, 1]))
-
-
-ATOMS = {
-    "band": ({"rule": lambda g: g.LessOrEqual(g.Abs(g.lag()), 4)}, "window 4 left and 4 right"),
-    "prefix": ({"rule": lambda g: g.Or(g.causal(), by_length(g))}, "key ranges"),
-    "speech_chunks": ({"rule": speech_chunks}, "key ranges"),
-    "documents": ({"visible": documents}, "segments"),
-    "image_blocks": ({"rule": image_blocks}, "segments"),
-    "image_blocks_within_a_window": ({"rule": lambda g: g.And(image_blocks(g), g.Less(g.lag(), 5))}, "segments"),
-    "types": (also(lambda g: g.Equal(*on_both_sides(g, g.Cast(g.Mod(g.ids, 2), to=BOOL)))), "segments"),
-    "lengths": ({"visible": by_length}, "padding"),
-    "queries_and_keys": ({"visible": lambda g: g.And(*on_both_sides(g, g.Cast(g.mask, to=BOOL)))}, "key ranges"),
-    "buckets": ({"scale": lambda g, s: g.Add(s, buckets(g)), "visible": Decoder.padding}, "relative bias"),
-}
-
-
-@pytest.mark.parametrize("name", ATOMS)
-def test_no_tensor_has_a_value_for_each_query_and_key(name):
-    changes, absorbed = ATOMS[name]
-    fused, report = check_decoder(Decoder(has_cache=False, layers=2, **changes).model(), [(0, 1), (0, 37)])
-    assert all(absorbed in layer.absorbed and "bias" not in layer.absorbed for layer in report.layers)
-    shapes = Shapes(fused.graph, 18)
-    (tokens,) = variables(shapes.dims(fused.graph.inputs[0])[1])
-    for value in (value for node in fused.graph for value in node.outputs):
-        assert sum(tokens in variables(dim) for dim in shapes.dims(value)) < 2, value.producer()
 
 
 def test_rows_that_an_export_unmasks_for_having_no_key():

@@ -3,6 +3,10 @@
 A view says, for sampled logical positions such as (batch, head, token, channel), where each lies in some tensor.
 Pulling it through a Reshape, Transpose, Slice... gives the same elements one node earlier. Whatever a chain of such
 nodes does, and however it is spelled, can then be read off the coordinates.
+
+What holds at the samples holds for all tokens, because a view is pulled only through nodes that move the batch, the
+queries and the keys each as a whole, so that an element's place stays linear in them. A Reshape keeps the order of all
+elements, a Transpose must keep together the axes that one of them spans, and only heads and channels may be cut.
 """
 
 from __future__ import annotations
@@ -23,16 +27,27 @@ Array = np.ndarray
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout")
 _CUTS = ("Slice", "Split", "Concat", "Gather", "GatherND", "ScatterND", "Tile")
 _MAX_INDICES = 2**20
+# The samples, as fractions of the batch, the queries and the keys, rounded up: the origin; for each of the three its
+# second place and its last; and two more.
+_SCENARIOS, _STEPS = 3, np.kron(np.eye(3), [[1e-12], [1]])
+_FRACTIONS = np.tile([(0, 0, 0), *_STEPS, (1, 1, 1), (0.6, 0.3, 0.7)], (_SCENARIOS, 1))
+
+
+class Regrouped(Unknown):
+    """A Reshape groups the tokens in a way that depends on the sizes or the data."""
 
 
 class Frame:
-    """Ties coordinates to sizes. Axis 0 of a coordinate runs over samples, each at one of several sets of sizes."""
+    """Ties coordinates to sizes. Axis 0 of a coordinate runs over samples, each at one of several sets of sizes.
 
-    def __init__(self, survey: Survey, scenario: Array) -> None:
+    Axes 1 and 2 run over all heads and all channels.
+    """
+
+    def __init__(self, survey: Survey) -> None:
         self.survey, self.dims = survey, survey.dims
-        self.scenario = scenario  # of each sample
-        self.zero = np.zeros((1,) * scenario.ndim, np.int64)
-        self._examples = [example(survey, number) for number in range(scenario.max() + 1)]
+        self.scenario = np.repeat(np.arange(_SCENARIOS), len(_FRACTIONS) // _SCENARIOS).reshape(-1, 1, 1)
+        self.zero = np.zeros((1, 1, 1), np.int64)
+        self._examples = [example(survey, number) for number in range(_SCENARIOS)]
         self._sizes: dict[Dim, Array] = {}
 
     def size(self, dim: Dim) -> Array | int:
@@ -46,6 +61,10 @@ class Frame:
     def typical(self, dim: Dim) -> int:
         """For telling a large tensor from a small one."""
         return int(np.max(self.size(dim)))
+
+    def spread(self, dim: Dim, index: int) -> Array:
+        """The sampled places along the batch (0), the queries (1) or the keys (2)."""
+        return compact(np.ceil(_FRACTIONS[:, index, None, None] * (self.size(dim) - 1)).astype(np.int64))
 
     def ravel(self, coordinates: Sequence[Array], dims: Sequence[Dim]) -> Array:
         flat = self.zero
@@ -70,11 +89,20 @@ class Frame:
                 result[targets.pop(end)] = sources.pop(end)[0]
         have, want = [dim for _, dim in sources], [new[axis] for axis in targets]
         if not np.all(self.size(product(*have) - product(*want)) == 0):
-            raise Unknown("no input sizes were found that a Reshape accepts")
+            raise Regrouped
+        varying = [dim for dim in (*have, *want) if static(dim) is None]
+        has_cases = product(*have) != product(*want) and any(map(_has_cases, varying))
+        if has_cases or any(self.typical(dim) < 2 for dim in varying):
+            raise Regrouped
         flat = self.ravel([each for each, _ in sources], have)
         for axis, each in zip(targets, self.unravel(flat, want), strict=True):
             result[axis] = each
         return tuple(result)
+
+
+def _has_cases(dim: Dim) -> bool:
+    inner = (each for atom in factors(dim) if atom.kind == "floor" for each in atom.args)
+    return any(atom.kind in ("least", "choice") for atom in factors(dim)) or any(map(_has_cases, inner))
 
 
 def compact(array: Array) -> Array:
@@ -121,6 +149,21 @@ def _is_training_dropout(node: ir.Node) -> bool:
     return op(node) == "Dropout" and len(operands(node)) > 2
 
 
+def _transposed(view: View, value: ir.Value, order: Sequence[int]) -> View | None:
+    """None if that takes apart the axes over which the batch, the queries or the keys are spread."""
+    wide = [axis for axis, dim in enumerate(view.dims) if dim != 1]
+    places = [wide.index(axis) for axis in order if axis in wide]
+    runs = np.cumsum(np.diff(places, prepend=-2) != 1)  # of axes that stay adjacent and in order
+    homes: dict[int, int] = {}
+    for place, run in zip(places, runs, strict=True):
+        if len(at := view.at[wide[place]]) > 1:
+            samples = at.reshape(_SCENARIOS, len(at) // _SCENARIOS, -1)
+            moved = (samples[:, 1 : 1 + len(_STEPS)] != samples[:, :1]).any(axis=(0, 2))
+            if any(homes.setdefault(index, run) != run for index in (np.flatnonzero(moved) // 2).tolist()):
+                return None
+    return View(view.frame, value, tuple(view.at[axis] for axis in order))
+
+
 def push(view: View, node: ir.Node) -> View | None:
     """The same elements in the output of a node that reorders all of them."""
     if node.inputs[0] is not view.value or _is_training_dropout(node):
@@ -128,15 +171,15 @@ def push(view: View, node: ir.Node) -> View | None:
     if op(node) in RESHAPES:
         return view.reshaped(node.outputs[0])
     if op(node) == "Transpose":
-        return View(view.frame, node.outputs[0], tuple(view.at[axis] for axis in permutation(node, len(view.at))))
+        return _transposed(view, node.outputs[0], permutation(node, len(view.at)))
     return None
 
 
 def pull(view: View, *, cut_tokens: bool = False) -> list[tuple[View, Array]]:
     """Where the elements lie one node earlier: a view of each source, with the positions that it supplies.
 
-    Empty if the node does more than move elements. Samples cannot vouch for what a Slice or a Gather does to the
-    tokens between them, so unless `cut_tokens` is set only heads and channels may be cut.
+    Empty if the node does more than move elements. Samples cannot vouch for what a Concat or a Gather does to the
+    tokens between them. With `cut_tokens` a Slice or a Split may take some, since it shifts them all alike.
     """
     node, frame = view.value.producer(), view.frame
     if node is None or not node.inputs or (source := node.inputs[0]) is None or _is_training_dropout(node):
@@ -147,13 +190,13 @@ def pull(view: View, *, cut_tokens: bool = False) -> list[tuple[View, Array]]:
     if op(node) == "Expand":
         return [(view.operand(source), everywhere)]
     if op(node) == "Transpose":
-        order = np.argsort(permutation(node, len(view.at)))
-        return [(View(frame, source, tuple(view.at[axis] for axis in order)), everywhere)]
+        moved = _transposed(view, source, np.argsort(permutation(node, len(view.at))).tolist())
+        return [(moved, everywhere)] if moved else []
     if op(node) not in _CUTS:
         return []
 
     def may_cut(axis: int, *offsets: Dim) -> bool:
-        if cut_tokens:
+        if cut_tokens and op(node) in ("Slice", "Split"):
             return all(atom.kind == "size" for offset in offsets for atom in factors(offset))
         return compact(view.at[axis]).shape[0] == 1 and all(isinstance(offset, int) for offset in offsets)
 
@@ -164,14 +207,14 @@ def pull(view: View, *, cut_tokens: bool = False) -> list[tuple[View, Array]]:
     if op(node) == "ScatterND":
         return _pull_scatter(view, node) if may_cut(0) else []
     if op(node) in ("Gather", "GatherND"):
-        gathered = _pull_gather(view, node, cut_tokens)
+        gathered = _pull_gather(view, node)
         return [(gathered, everywhere)] if gathered else []
     at, dims = list(view.at), frame.dims(source)
     taken = [Cut(0, 1, dim) for dim in view.dims] if op(node) == "Tile" else cuts(frame.survey, view.value)
     for axis, (cut, dim) in enumerate(zip(taken, dims, strict=True)):
         if cut == (0, 1, dim):
             continue
-        if op(node) != "Tile" and not may_cut(axis, cut.start):
+        if not (op(node) == "Tile" and dim == 1) and not may_cut(axis, cut.start):
             return []
         at[axis] = compact((at[axis] * cut.step + frame.size(cut.start)) % np.maximum(frame.size(dim), 1))
     return [(View(frame, source, tuple(at)), everywhere)]
@@ -217,7 +260,7 @@ def _pull_scatter(view: View, node: ir.Node) -> list[tuple[View, Array]]:
     return [(view.moved(value, 0, row), where) for value, row, where in parts if where.any()]
 
 
-def _pull_gather(view: View, node: ir.Node, cut_tokens: bool) -> View | None:
+def _pull_gather(view: View, node: ir.Node) -> View | None:
     """A Gather or GatherND whose indices are the same at every size."""
     frame = view.frame
     source, indices = operands(node)
@@ -226,7 +269,7 @@ def _pull_gather(view: View, node: ir.Node, cut_tokens: bool) -> View | None:
     table = table if op(node) == "GatherND" else table[..., None]
     axis = attribute(node, "axis", 0) % len(frame.dims(source))
     picks = view.at[axis : axis + table.ndim - 1]
-    if not cut_tokens and any(compact(pick).shape[0] > 1 for pick in picks):
+    if any(compact(pick).shape[0] > 1 for pick in picks):
         return None
     found = []
     for column, dim in zip(np.moveaxis(table, -1, 0), frame.dims(source)[axis:], strict=False):

@@ -29,8 +29,11 @@ from ort_attention.graph.reading import attribute, op, operands, optional_input
 
 class Learner(Reader, Protocol):
     opset: int
+    residuals: dict[ir.Value, ir.Value]
 
     def equate(self, a: Integer, b: Integer) -> Integer: ...
+
+    def assume(self, a: Integer, b: Integer, *, unless_one: bool = True) -> Integer: ...
 
     def require(self, number: Integer) -> None: ...
 
@@ -57,7 +60,7 @@ def _is_ratio(size: Integer) -> bool:
 
 
 def broadcast(graph: Learner, *shapes: Dims) -> Dims:
-    """Two sizes that vary are taken to be equal, although either might be 1 in some call."""
+    """Two sizes that vary are assumed to be equal, although either might be 1 in some call."""
     result = []
     for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
         wide = [size for size in dict.fromkeys(sizes) if size != 1]
@@ -65,7 +68,7 @@ def broadcast(graph: Learner, *shapes: Dims) -> Dims:
             wide = [size for size in wide if not (graph.algebra.proves(1 - size) or _is_ratio(size))] or wide[:1]
         size = wide[0] if wide else 1
         for other in wide[1:]:
-            size = graph.equate(size, other)
+            size = graph.assume(size, other)
         result.append(size)
     return tuple(reversed(result))
 
@@ -77,7 +80,8 @@ def _elementwise(graph: Learner, node: ir.Node) -> list[Shape]:
     if op(node) == "Add" and len(known) == 1 and not graph.facts[known[0]].from_shapes:
         dims = graph.dims(known[0])
         may_stretch = 1 in dims[1:] or (1 in dims and not graph.facts[known[0]].is_activation)  # as a bias does
-        inputs = known if len(dims) == 3 and not may_stretch else inputs
+        if len(dims) == 3 and not may_stretch:
+            inputs, graph.residuals[node.outputs[0]] = known, known[0]
     return [broadcast(graph, *map(graph.dims, inputs))]
 
 
@@ -103,10 +107,10 @@ def _reshape(graph: Learner, node: ir.Node) -> list[Shape]:
             after.append(size)
     have, want = volume(before), volume(after)
     if -1 in target and want != 0 and divide(have, want)[1] != 0:
-        # As in keys.view(batch, -1, heads, size), with the batch of another input, which the model declares equal.
+        # As in keys.view(batch, -1, heads, size), with the batch of another input. The names suggest what to assume.
         own, given = _by_name(have), _by_name(want)
         for name in (name for name in own if name in given):
-            graph.equate(own[name], given[name])
+            graph.assume(own[name], given[name], unless_one=False)
     rest = graph.algebra.floor(have, want) if -1 in target else 1
     graph.equate(have, rest * want)
     return [[rest if size == -1 else size for size in target]]

@@ -70,7 +70,8 @@ class Shapes:
     """Of one graph, which may lie within another. What it says holds in every run in which that graph succeeds.
 
     Each dimension of an input starts as a size of its own, whatever its name, and at least 1 unless the input is a
-    cache. Sizes become equal where a node demands it, or broadcasts them against each other.
+    cache. Sizes become equal where a node demands it. Where one only suggests it, by broadcasting them against each
+    other, they are assumed to be, and whoever relies on that must have it checked when the model runs.
     """
 
     def __init__(self, graph: ir.Graph, opset: int, facts: Facts | None = None) -> None:
@@ -82,6 +83,8 @@ class Shapes:
         self._sizes: dict[object, Atom] = {}
         self._stand_ins: Mapping[ir.Value, bool] = {}
         self._learns = self._is_open = True
+        self._assumed: dict[Atom, bool] = {}
+        self.residuals: dict[ir.Value, ir.Value] = {}  # sums that are assumed to have the shape of this addend
         self._growing = _growing_caches(graph)
         for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
             self.has_dims(value)
@@ -126,6 +129,22 @@ class Shapes:
             with self._learning():
                 self.relations.equate(a, b)
         return b if isinstance(b, int) and not isinstance(a, int) else a
+
+    def assume(self, a: Integer, b: Integer, *, unless_one: bool = True) -> Integer:
+        """For rules: like `equate`, although a run may succeed in which one is 1, or in which they just differ."""
+        if self._learns:
+            for size in self._sizes_in(variables(self.relations.resolve(a - b))):
+                self._assumed[size] = unless_one and self._assumed.get(size, True)
+        return self.equate(a, b)
+
+    def _sizes_in(self, free: frozenset[Atom]) -> list[Atom]:
+        sizes = self._sizes.values() if free else ()
+        return [size for size in sizes if not free.isdisjoint(variables(self.relations.resolve(as_poly(size))))]
+
+    def assumed_sizes(self) -> dict[Atom, bool]:
+        """Those that may not be what `dims` says, each with whether it, or what it is tied to, must then be 1."""
+        free = frozenset[Atom]().union(*(variables(self.relations.resolve(as_poly(size))) for size in self._assumed))
+        return dict.fromkeys(self._sizes_in(free), True) | self._assumed
 
     def require(self, number: Integer) -> None:
         """For rules: a number is at least 0."""

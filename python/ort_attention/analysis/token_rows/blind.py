@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from ort_attention.analysis.facts import Facts
 from ort_attention.analysis.symbolic import Shapes, Unknown
-from ort_attention.analysis.token_rows.demand import Demand, masked_attention
+from ort_attention.analysis.token_rows.demand import Demand
 from ort_attention.analysis.token_rows.grid import Grid
-from ort_attention.graph.operators import named_inputs
+from ort_attention.graph.operators import is_our_attention, named_inputs
 from ort_attention.graph.reading import attribute, readers, subgraphs
 
 _LIMITS = {"key_starts", "key_ends", "query_segments", "block_row_indices"}
@@ -17,6 +18,18 @@ def _may_be_blind(node: ir.Node) -> bool:
     """Whether a padding token may see no key although its entry has real tokens."""
     has_window = any(attribute(node, f"{side}_window_size", -1) >= 0 for side in ("left", "right"))
     return bool(attribute(node, "causal", 1) or has_window or _LIMITS & set(named_inputs(node)))
+
+
+def _blind_nodes(graph: ir.Graph) -> dict[tuple[ir.Value, bool], list[ir.Node]]:
+    """By what holds their padding, and whether that is a `key_mask` and nothing else."""
+    facts, found = Facts(graph), dict[tuple[ir.Value, bool], list[ir.Node]]()
+    for node in filter(_may_be_blind, filter(is_our_attention, graph)):
+        mask, bias = map(named_inputs(node).get, ("key_mask", "attention_bias"))
+        sources = () if bias is None else facts[bias].inputs
+        is_soft = any(mask is None or facts[source].dtype.is_floating_point() for source in sources)
+        if padding := mask or (bias if is_soft else None):
+            found.setdefault((padding, not is_soft), []).append(node)
+    return found
 
 
 def _final_outputs(graph: ir.Graph, outputs: list[ir.Value]) -> dict[ir.Graph, list[ir.Value]]:
@@ -41,15 +54,23 @@ def blind_row_reader(model: ir.Model, *, waive_picks: bool) -> ir.Node | ir.Valu
     layers hide the row is for the attention pass to prove, which knows their masks.
     """
     for graph, outputs in _final_outputs(model.graph, list(model.graph.outputs)).items():
-        groups = [blind for nodes in masked_attention(graph).values() if (blind := list(filter(_may_be_blind, nodes)))]
+        groups = _blind_nodes(graph)
         shapes = Shapes(graph, model.opset_imports.get("", 0)) if groups else None
-        for nodes in groups:
+        for (_, is_whole), nodes in groups.items():
             assert shapes is not None
             try:
                 grid = Grid(shapes, nodes[0])
             except Unknown:
                 return nodes[0]
-            demand = Demand(graph, grid, waived=outputs, waive_scales=True, keep_pooled=waive_picks, trust_biases=True)
+            demand = Demand(
+                graph,
+                grid,
+                waived=outputs,
+                waive_scales=True,
+                keep_pooled=waive_picks,
+                trust_biases=True,
+                trust_mask=is_whole,
+            )
             for node in reversed(nodes):
                 if node.outputs[0] in demand.needed:
                     return demand.needed[node.outputs[0]]

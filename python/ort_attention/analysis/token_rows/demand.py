@@ -34,7 +34,8 @@ class Demand:
     The padding rows of the `waived` outputs do not count. Nor does, with `waive_scales`, what padding adds to the range
     of a dynamic quantisation. With `keep_pooled`, the caller sees to the rows that `picks` and `other_masks` name;
     without, only the last token may be picked, as decoders do for their logits. With `trust_biases`, all our attention
-    nodes are known to hide the padding, even those that have not its mask.
+    nodes are known to hide the padding, even those that have not its mask. Without `trust_mask`, there may be padding
+    that the grid's mask does not show.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Demand:
         waive_scales: bool,
         keep_pooled: bool,
         trust_biases: bool = False,
+        trust_mask: bool = True,
     ) -> None:
         self.grid = grid
         # For each value whose padding rows are needed, a node or an output that needs them.
@@ -60,6 +62,8 @@ class Demand:
             grid.axes(value)
         self._gates = [Gate(grid, grid.mask)]
         self._gates += [Gate(grid, value) for value in graph.inputs if keep_pooled and self._may_be_another_mask(value)]
+        if not trust_mask:
+            self._gates.clear()
         for value in graph.outputs:
             is_cache = (node := value.producer()) is not None and is_our_attention(node) and value.index() in (1, 2)
             if value not in waived or not (is_cache or grid.axes(value)):

@@ -34,7 +34,7 @@ VECTORS = Axes(-3, -2)  # of [batch, token, feature]
 
 
 class Grid:
-    """The tokens of an attention node that has a `key_mask`.
+    """The tokens of an attention node that has a `key_mask`, or else an `attention_bias`.
 
     A token's *row* of a tensor is all that lies at its place on the tensor's `Axes`. Sizes suggest where those are,
     but that is only a convention: what is proved, node by node, is that a row is made from the same token's rows.
@@ -43,7 +43,8 @@ class Grid:
 
     def __init__(self, shapes: Shapes, attention: ir.Node) -> None:
         inputs = named_inputs(attention)
-        self.shapes, self.mask, self.total = shapes, inputs["key_mask"], inputs["total_sequence_length"]
+        self.shapes, self.total = shapes, inputs["total_sequence_length"]
+        self.mask = inputs.get("key_mask") or inputs["attention_bias"]
         self.batch, self.length = shapes.dims(inputs["query"])[:2]
         self.count = self.batch * self.length
         self.keys = shapes.vector(self.total)[0]

@@ -13,6 +13,7 @@ from ort_attention.analysis.signature import Role, role_of
 from ort_attention.analysis.survey import Survey
 from ort_attention.analysis.symbolic import Unknown
 from ort_attention.analysis.symbolic.expressions import as_atom
+from ort_attention.analysis.views import Regrouped
 from ort_attention.graph.builder import Builder
 from ort_attention.graph.reading import node_name, op, remove_nodes, tidy
 from ort_attention.passes import cleanup
@@ -22,6 +23,7 @@ from ort_attention.passes.attention.matching.masks import MaskReader
 from ort_attention.passes.attention.matching.nodes import ATTENTION_NODES
 from ort_attention.passes.attention.matching.softmax import value_product
 from ort_attention.passes.attention.writing.attention import Written, write_attention
+from ort_attention.passes.attention.writing.checks import SizeChecks
 from ort_attention.passes.attention.writing.lengths import LengthMask, Lengths
 from ort_attention.passes.attention.writing.tensors import Tensors
 from ort_attention.passes.report import Layer, Refusal
@@ -35,6 +37,8 @@ MIN_OPSET = 11
 def _as_refusal() -> Iterator[None]:
     try:
         yield
+    except Regrouped as error:
+        raise Refusal("how a Reshape groups its tokens depends on their number or their values") from error
     except Unknown as error:
         hint = "give every input a declared shape, fixed except for the batch and the lengths"
         raise Refusal(f"its shapes could not be worked out: {error}", hint) from error
@@ -98,10 +102,11 @@ class _Fuser:
     def write(self, tensors: Tensors, found: list[Attention]) -> set[ir.Value]:
         """Returns the pasts and presents that our nodes now have."""
         caches: set[ir.Value] = set()
+        checks = SizeChecks(tensors.lengths, found)
         for attention in found:
             try:
                 with _as_refusal():
-                    written = write_attention(tensors, attention)
+                    written = write_attention(tensors, checks, attention)
             except Refusal as refusal:
                 self.layers[attention.block.anchor] = refusal.about(attention.name)
                 continue

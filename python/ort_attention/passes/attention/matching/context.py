@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from ort_attention.analysis.survey import Survey
+from ort_attention.analysis.views import Frame
 from ort_attention.graph.builder import Builder
 from ort_attention.passes.attention.matching.fingerprints import Fingerprints
-from ort_attention.passes.attention.matching.layout import sample_frame
 
 
 class Context:
@@ -13,5 +13,5 @@ class Context:
         self.survey = survey
         # Matchers spell out with it what an attribute or a special node implies. Whatever goes unused is removed.
         self.build = build
-        self.frame = sample_frame(survey)
+        self.frame = Frame(survey)
         self.fingerprints = Fingerprints(survey)

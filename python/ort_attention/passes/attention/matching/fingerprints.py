@@ -14,8 +14,9 @@ import onnx_ir as ir
 
 from ort_attention.analysis.kernels import ELEMENTWISE
 from ort_attention.analysis.survey import Survey
+from ort_attention.analysis.symbolic.geometry import cuts
 from ort_attention.analysis.symbolic.interpreter import MAX_TABLE
-from ort_attention.analysis.views import Array, View, pull
+from ort_attention.analysis.views import Array, View, compact, pull
 from ort_attention.graph.reading import attribute, op, operands
 
 _DEPTH = 60  # nodes to look back through; what lies behind is a tensor of unrelated elements
@@ -34,6 +35,7 @@ class Fingerprints:
     def __init__(self, survey: Survey) -> None:
         self.survey = survey
         self._columns: dict[int, Array] = {}
+        self._cuts: dict[object, int] = {}
 
     def __call__(self, view: View, depth: int = _DEPTH) -> Array:
         value, node = view.value, view.value.producer()
@@ -41,10 +43,12 @@ class Fingerprints:
             return self._of_constant(view)
         if node is None or depth == 0:
             return self._unrelated(view)
-        if parts := pull(view, cut_tokens=True):
+        if parts := pull(view):
             return sum(np.where(where, self(part, depth - 1), 0.0) for part, where in parts)  # type: ignore[return-value]
         if op(node) in ELEMENTWISE:
             return self._combined(node, [self(view.operand(each), depth - 1) for each in operands(node)])
+        if op(node) in ("Slice", "Split"):
+            return self._cut(view, operands(node)[0], depth - 1)
         if self._looks_up_rows(node):
             return self._rows(view, operands(node)[0], depth - 1)
         if op(node) == "If" and (branch := self.survey.taken_branch(node)) is not None:
@@ -82,9 +86,19 @@ class Fingerprints:
     def _rows(self, view: View, table: ir.Value, depth: int) -> Array:
         """Rows that were looked up: two elements are equal if they share a row and their columns agree throughout."""
         frame, dims = view.frame, self.survey.dims(table)
-        ends = ([frame.zero + (frame.size(dim) - 1) * end for dim in dims[:-1]] for end in (0, 1))
-        first, last = (self(View(frame, table, (*rows, view.at[-1])), depth) for rows in ends)
-        return (first + np.pi * last) * self._in_row(view)
+        rows = (frame.spread(dim, axis % 3) for axis, dim in enumerate(dims[:-1]))
+        return self(View(frame, table, (*rows, view.at[-1])), depth) * self._in_row(view)
+
+    def _cut(self, view: View, table: ir.Value, depth: int) -> Array:
+        """Some of a table's rows: likewise, and they must begin at the same one at all sizes."""
+        at, label = list(view.at), np.ones(1)
+        for axis, (cut, dim) in enumerate(zip(cuts(self.survey, view.value), self.survey.dims(table), strict=True)):
+            if isinstance(cut.start, int) and len(compact(at[axis])) == 1:
+                at[axis] = cut.start + cut.step * at[axis]
+            elif cut != (0, 1, dim):
+                label = label * _hash(~self._cuts.setdefault((cut.start, cut.step), len(self._cuts)) - 1, at[axis])
+                at[axis] = view.frame.spread(dim, axis % 3)
+        return self(View(view.frame, table, tuple(at)), depth) * label
 
     def _of_constant(self, view: View) -> Array:
         key = self.survey.key(view.value)

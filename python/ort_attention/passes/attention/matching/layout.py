@@ -15,17 +15,6 @@ from ort_attention.analysis.symbolic import Unknown
 from ort_attention.analysis.views import Array, Frame, View, compact, pull_one, same
 from ort_attention.graph.reading import FLOATS, op, operands
 
-# Views are sampled at these fractions of the batch, the queries and the keys: the corners, then points between.
-_CORNERS = [(0, 0, 1), (1, 1, 0), (1, 0, 0), (0, 1, 1)]
-_SCENARIOS, _SAMPLES = 3, 6
-_FRACTIONS = np.random.default_rng(0).random((_SCENARIOS, _SAMPLES, 3))
-_FRACTIONS[:, : len(_CORNERS)] = _CORNERS
-
-
-def sample_frame(survey: Survey) -> Frame:
-    """Coordinates in it have three axes: sample, head and channel."""
-    return Frame(survey, np.repeat(np.arange(_SCENARIOS), _SAMPLES).reshape(-1, 1, 1))
-
 
 def along_heads(count: int) -> Array:
     return np.arange(count).reshape(1, -1, 1)
@@ -47,11 +36,10 @@ class Tokens:
 
     @classmethod
     def sampled(cls, frame: Frame, batch: Dim, length: Dim, *, keys: bool = False) -> Tokens:
-        def spread(dim: Dim, column: int) -> Array:
+        def spread(dim: Dim, index: int) -> Array:
             if static(dim) is None and frame.typical(dim) < 2:
                 raise Unknown("no input sizes were found that give more than one token")
-            fractions = _FRACTIONS[..., column].reshape(-1, 1, 1)
-            return compact(np.rint(fractions * (frame.size(dim) - 1)).astype(np.int64))
+            return frame.spread(dim, index)
 
         return cls(frame, batch, length, spread(batch, 0), spread(length, 2 if keys else 1))
 

@@ -31,13 +31,14 @@ class Mask:
     visible: Expr = 1
     premises: tuple[Premise, ...] = ()
     real: Expr | None = None  # of the entry and the key: the tokens that are no padding, if padding may see no key
+    soft: frozenset[Expr] = frozenset()  # biases by key that may hide padding too, as a floating-point mask does
     bias: tuple[Term | Formula, ...] = ()
     relative_bias: tuple[Formula, ...] = ()
 
     @property
     def skips_padding(self) -> bool:
         """Whether a padding token's own result may differ from the original's."""
-        return self.real is not None
+        return self.real is not None or bool(self.soft)
 
 
 def _fits_reading(reading: Reading, pattern: Pattern) -> bool:
@@ -97,6 +98,23 @@ def _prove(reading: Reading, terms: Sequence[Term], sparse: bool) -> Mask | None
             mask = Mask(reading, pattern, visible, tuple(premise for premise, used in premises.items() if used))
             return _with_empty_rows(mask, terms, is_rescued=visible != shown)
     return None
+
+
+def _with_soft_padding(mask: Mask, terms: Sequence[Term]) -> Mask | None:
+    """If a bias hides all that a query sees, the original shows it the keys that a finite offset hid.
+
+    That is no worse than padding if the bias then hides the query's own key, and from all queries.
+    """
+    reading = mask.reading
+    algebra, soft = reading.algebra, frozenset(reading.element(term) for term in terms if reading.may_hide(term))
+    if not soft:
+        return mask
+    if any(reading.mentions(expr, index) for expr in soft for index in (reading.query, reading.head)):
+        return None
+    if mask.pattern.visible(reading) == mask.pattern.key_mask and mask.pattern.blocks is None:
+        return mask  # only an entry that is all padding has such a query
+    real, own = (reading.at(each, reading.key, reading.position) for each in (mask.pattern.key_mask, mask.visible))
+    return replace(mask, soft=soft) if algebra.proves(reading.position) and algebra.implies(real, own) else None
 
 
 def _first(candidates: Iterator[Reading], prove: Callable[[Reading], T]) -> T | None:
@@ -186,10 +204,12 @@ class MaskReader:
         if mask is None:
             return self.as_bias(block, block.terms)
         # A bias that the caller supplies may hide all the keys that the pattern leaves a query.
-        is_given = any(not self.survey.facts[t.value].opaque and self.survey.facts[t.value].inputs for t in bias)
-        if is_given and mask.visible != 1 and Premise.EMPTY_ROWS not in mask.premises:
+        given = [t for t in bias if not self.survey.facts[t.value].opaque and self.survey.facts[t.value].inputs]
+        if given and mask.visible != 1 and Premise.EMPTY_ROWS not in mask.premises:
             mask = replace(mask, premises=(*mask.premises, Premise.EMPTY_ROWS))
-        return self.as_bias(block, bias, mask)
+        if given and Premise.LOW_OFFSETS in mask.premises:
+            mask = _first(iter([mask.reading]), lambda _, mask=mask: _with_soft_padding(mask, given))  # type: ignore[misc]
+        return self.as_bias(block, block.terms if mask is None else bias, mask)
 
     def hides_padding(self, block: Block, padded: Mask) -> bool:
         """Whether real tokens see no padding token of an earlier layer, whatever else the mask does."""
@@ -203,6 +223,10 @@ class MaskReader:
             return has_a_key and reading.algebra.implies(reading.algebra.all(is_real, shown), padded.real)
 
         is_alike = (reading.entry, reading.key) == (padded.reading.entry, padded.reading.key)
+        if padded.soft and not (is_alike and padded.soft <= self.read(block).soft):
+            return False
+        if padded.real is None:
+            return True
         return is_alike and bool(self._once(padded.real, block, block.terms, lambda: _first(iter([reading]), prove)))
 
     def is_redundant(self, block: Block, mask: Mask, zeroed: Term) -> bool:

@@ -11,11 +11,13 @@ import onnx_ir as ir
 
 from ort_attention.analysis.facts import can_evaluate
 from ort_attention.analysis.survey import Survey
+from ort_attention.analysis.symbolic import Shapes
 from ort_attention.analysis.symbolic.algebra import LONGEST
 from ort_attention.analysis.symbolic.elements import reduced_index
 from ort_attention.analysis.symbolic.evaluation import evaluate
 from ort_attention.analysis.symbolic.expressions import (
     Atom,
+    Choice,
     Expr,
     Integer,
     Leaf,
@@ -45,6 +47,17 @@ def _hides(leaf: Leaf) -> bool:
     if isinstance(leaf, Atom) and leaf.kind == "call" and leaf.args[0].op_type == "Add":
         return any(map(_hides, leaf.args[1:]))
     return (number := number_of(leaf)) is not None and number <= HIDDEN
+
+
+def _may_hide(survey: Shapes, expr: object) -> bool:
+    if isinstance(expr, Choice):
+        return any(_may_hide(survey, leaf) for leaf in leaves(expr))
+    if not isinstance(expr, Atom):
+        return False
+    if expr.kind == "element":
+        return any(source.dtype and source.dtype.is_floating_point() for source in survey.facts[expr.args[0]].inputs)
+    number = number_of(expr)
+    return any(_may_hide(survey, each) for each in expr.args) if number is None else abs(number) >= -HIDDEN
 
 
 def _comparisons(expr: Expr, atom: Atom, low: float, high: float) -> dict[Atom, Expr]:
@@ -116,6 +129,10 @@ class Reading:
 
     def hides_by_a_number(self, terms: Sequence[Term]) -> bool:
         return any(_hides(leaf) and number_of(leaf) != -math.inf for t in terms for leaf in leaves(self.element(t)))
+
+    def may_hide(self, term: Term) -> bool:
+        """Whether a caller can hide keys with a bias: it has floats from an input, or a number large enough."""
+        return _may_hide(self.shapes, self.element(term))
 
     def with_a_key(self, expr: Expr) -> tuple[Expr, Expr]:
         """Exports test whether a row has any key by a reduction. Gives `expr` for a row with one, and such keys."""

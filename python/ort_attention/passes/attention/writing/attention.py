@@ -10,6 +10,7 @@ import onnx_ir as ir
 from ort_attention.graph.operators import add_operator
 from ort_attention.graph.reading import ancestry, data_needs
 from ort_attention.passes.attention.matching.layer import Attention
+from ort_attention.passes.attention.writing.checks import SizeChecks
 from ort_attention.passes.attention.writing.lengths import Size
 from ort_attention.passes.attention.writing.masks import Parts, add_mask
 from ort_attention.passes.attention.writing.tensors import Tensors
@@ -25,7 +26,8 @@ class Written:
 
 
 class _Writer:
-    def __init__(self, tensors: Tensors, attention: Attention) -> None:
+    def __init__(self, tensors: Tensors, checks: SizeChecks, attention: Attention) -> None:
+        self.checks = checks
         self.tensors, self.lengths, self.survey, self.build = tensors, tensors.lengths, tensors.survey, tensors.build
         self.attention, self.block, self.found = attention, attention.block, attention.operands
         self.pattern, self.dtype = attention.mask.pattern, attention.operands.dtype
@@ -108,7 +110,7 @@ class _Writer:
 
     def add_lengths(self, batch: Size, total: Size) -> None:
         build = self.build
-        length = build.cast(build.vector([total]), INT32)
+        length = build.cast(self.checks.guarded(build.vector([total]), self.found.query.value), INT32)
         self.inputs["total_sequence_length"] = length
         if self.is_sparse:
             self.inputs["key_total_sequence_lengths"] = build("Expand", length, build.vector([batch]))
@@ -166,5 +168,5 @@ class _Writer:
         return Written(layer, replacements)
 
 
-def write_attention(tensors: Tensors, attention: Attention) -> Written:
-    return _Writer(tensors, attention).write()
+def write_attention(tensors: Tensors, checks: SizeChecks, attention: Attention) -> Written:
+    return _Writer(tensors, checks, attention).write()

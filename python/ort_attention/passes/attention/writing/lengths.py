@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from ort_attention.analysis.signature import Role, role_of
 from ort_attention.analysis.survey import Dim, Survey, static
-from ort_attention.analysis.symbolic.expressions import as_atom, as_poly, factors, linear_in, terms_of
+from ort_attention.analysis.symbolic.expressions import as_atom, as_poly, factors, linear_in, terms_of, variables
 from ort_attention.graph.builder import Builder
 from ort_attention.graph.reading import ancestry, attribute, made_by, operands
 from ort_attention.passes.report import Refusal
@@ -72,6 +72,11 @@ class Lengths:
             term = functools.reduce(functools.partial(self.build, "Mul"), sizes)
             total = term if total is None else self.build("Add" if factor > 0 else "Sub", total, term)
         return total
+
+    def witnesses(self, dim: Dim) -> set[ir.Value]:
+        """The inputs that a size is read from."""
+        sizes = (self._inputs.get(as_poly(atom)) for atom in variables(dim))
+        return {found[0] for found in sizes if found}
 
     def find(self, dim: Dim, near: ir.Value, usable: Callable[[ir.Value], bool]) -> Size | None:
         """A size, from the model's inputs if possible, or else from a `usable` tensor no deeper than `near`."""
