@@ -15,6 +15,7 @@ function(oa_add_isa name)
     kernels/exports.cc
     kernels/decode.cc
     kernels/probes.cc
+    kernels/queries.cc
     kernels/results.cc
     kernels/rotary.cc
     kernels/rows.cc

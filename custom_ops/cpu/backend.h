@@ -12,12 +12,13 @@
 
 namespace oa::cpu {
 
-// How prefill multiplies a bfloat16 cache, or with `fast_math` a float32 one. Only AVX-512 has a choice.
+// How prefill multiplies a bfloat16 cache, or with `fast_math` a float32 one. AVX2 has no choice.
 enum class PairProducts { kAsFloats, kVectors, kTiles, kEmulatedTiles /* by the scalar kernels, for tests */ };
 
 struct Options {
   bool fast_math = false;
   PairProducts pairs = PairProducts::kAsFloats;
+  bool streams_through_l2 = false;  // where decode prefetches to; it changes no result
 };
 
 // The fastest for this CPU, unless ORT_ATTENTION_AMX says otherwise. Throws Error for a wrong value.

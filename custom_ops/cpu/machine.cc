@@ -7,6 +7,7 @@
 #if defined(_WIN32)
 #include <windows.h>
 #elif defined(__linux__)
+#include <sys/auxv.h>
 #include <sys/syscall.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
@@ -87,6 +88,11 @@ bool CpuHasAvx512() {
   return has;
 }
 
+bool CpuIsIntel() {
+  static const bool is = Leaf(0).ebx == signature_INTEL_ebx;
+  return is;
+}
+
 // Intel has the instruction too, but on a Xeon prefill took 149 ms with it and 95 ms in float32.
 bool CpuHasFastBFloat16Dot() {
   static const bool has = CpuHasAvx512() && HasAll(Leaf(7, 1).eax, bit_AVX512BF16) && Leaf(0).ebx == signature_AMD_ebx;
@@ -99,7 +105,24 @@ bool MayUseAmx() {
   return granted;
 }
 #else
-bool CpuHasFastBFloat16Dot() { return false; }
+bool CpuIsIntel() { return false; }
+
+// BFMMLA does four times the work of an FMA. Apple's cores are not known to be faster with it, so they stay in float32.
+bool CpuHasFastBFloat16Dot() {
+#if defined(__linux__) && defined(__aarch64__)
+  static const bool has = [] {
+    constexpr uint64_t kCpuId = 1 << 11, kBFloat16 = 1 << 14, kApple = 0x61;  // HWCAP_CPUID, HWCAP2_BF16
+    if (!(getauxval(AT_HWCAP) & kCpuId) || !(getauxval(AT_HWCAP2) & kBFloat16)) return false;
+    uint64_t id;
+    asm volatile("mrs %0, midr_el1" : "=r"(id));
+    return (id >> 24 & 0xff) != kApple;
+  }();
+  return has;
+#else
+  return false;
+#endif
+}
+
 bool MayUseAmx() { return false; }
 #endif
 

@@ -10,6 +10,7 @@ inline constexpr int kCacheLine = 64;
 int HardwareThreads();
 size_t MemoryBytes();  // with the swap
 
+bool CpuIsIntel();
 bool CpuHasAvx2();
 bool CpuHasAvx512();
 bool CpuHasFastBFloat16Dot();

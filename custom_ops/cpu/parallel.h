@@ -13,16 +13,23 @@ namespace oa::cpu {
 // unknown, so this is an upper bound: a worker that starts late finds nothing to do, and touches no memory.
 int CountWorkers(int64_t tasks, double cycles);
 
-void RunTasks(ThreadPool& pool, int workers, int64_t tasks, void (*run)(const void* state, int worker, int64_t task),
-              const void* state);
+using RunTask = void (*)(const void* state, int worker, int64_t task, int64_t next);
+void RunTasks(ThreadPool& pool, int workers, int64_t tasks, int longest_run, RunTask run, const void* state);
 
-// Calls run(worker, task) for each task, starting them in order. No two calls with one `worker` overlap.
+// Calls run(worker, task, next) for each task. No two calls with one `worker` overlap. A worker takes runs of up to
+// `longest_run` neighbouring tasks; `next` is the one that it does afterwards, or -1 if that is still open.
+template <class Run>
+OA_SHARED void ForEachTaskInRuns(ThreadPool& pool, int workers, int64_t tasks, int longest_run, const Run& run) {
+  const auto call = [](const void* state, int worker, int64_t task, int64_t next) {
+    (*static_cast<const Run*>(state))(worker, task, next);
+  };
+  RunTasks(pool, workers, tasks, longest_run, call, &run);
+}
+
+// Calls run(worker, task) for each task, starting them in order.
 template <class Run>
 OA_SHARED void ForEachTask(ThreadPool& pool, int workers, int64_t tasks, const Run& run) {
-  const auto call = [](const void* state, int worker, int64_t task) {
-    (*static_cast<const Run*>(state))(worker, task);
-  };
-  RunTasks(pool, workers, tasks, call, &run);
+  ForEachTaskInRuns(pool, workers, tasks, 1, [&](int worker, int64_t task, int64_t) { run(worker, task); });
 }
 
 // The cycles that moving memory takes, roughly.

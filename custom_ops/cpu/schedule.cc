@@ -18,8 +18,10 @@ constexpr int kPanelBytes = 256 << 10;  // of a prefill tile's queries and sums:
 constexpr int kMinSplitKeys = 256;
 constexpr int kMinSplitCycles = 25'000;
 constexpr int kSplitAlignment = 16;  // the smallest page
-constexpr int kMaxPrefillRows = 256;
+constexpr int kMaxPrefillRows = 512;
 constexpr int kMaxDecodeRows = 128;
+// Short prefill tasks go to a worker in runs: neighbouring heads share pages, and each task fetches for the next.
+constexpr int kCyclesPerRun = 1'000'000, kLongestRun = 16;
 
 class Tiler {
  public:
@@ -58,6 +60,12 @@ class Tiler {
     return RoundUp(static_cast<int>(std::max<int64_t>(rows, 64)), limits_.panel_rows);
   }
 
+  // About `prefill_rows_`, but leaving no small tile, which would pack all the keys for a few rows.
+  int64_t EvenRows(int64_t rows) const {
+    const int64_t tiles = std::max<int64_t>((rows + prefill_rows_ / 2) / prefill_rows_, 1);
+    return RoundUp<int64_t>(CeilDiv(rows, tiles), limits_.panel_rows);
+  }
+
   // Where a token's KV heads lie side by side, as in a paged cache, decode reads them together: memory is slow to
   // deliver one head's scattered rows.
   int HeadsTogether(const Sequence& s) const {
@@ -75,10 +83,11 @@ class Tiler {
       if (p_.mask.blocks.rows) begin = std::max(end - 1 - (s.query_position + end - 1) % p_.mask.blocks.block_size, 0);
       const int64_t rows = int64_t{end - begin} * tile.members;
       tile.decode = rows <= limits_.decode_rows || p_.qk;
-      for (int64_t row = (rows - 1) / prefill_rows_ * prefill_rows_; row >= 0; row -= prefill_rows_) {
+      const int64_t step = tile.decode ? prefill_rows_ : EvenRows(rows);
+      for (int64_t row = (rows - 1) / step * step; row >= 0; row -= step) {
         tile.first_query = begin + static_cast<int>(row / tile.members);
         tile.skipped = static_cast<int>(row % tile.members);
-        tile.rows = static_cast<int>(std::min<int64_t>(prefill_rows_, rows - row));
+        tile.rows = static_cast<int>(std::min(step, rows - row));
         const KeyRange keys = ReachOfQueries(p_, s, tile.entry, tile.first_query, tile.Query(tile.rows - 1)).some;
         visit(Task{tile, keys, 0, 1, 0, Cycles(tile, keys)});
       }
@@ -104,6 +113,7 @@ int WantedSplits(double cycles) {
 }
 
 int CountSplits(const Task& task, double all_cycles) {
+  if (task.cycles < 2 * kMinSplitCycles) return 1;
   const int64_t keys = task.keys.end - task.keys.begin;
   const int64_t fair = std::llround(WantedSplits(all_cycles) * (task.cycles / all_cycles));
   // Starting and merging a split cost more with each of its heads, so short ones only serve to even out the threads.
@@ -161,6 +171,10 @@ Schedule MakeSchedule(const AttentionProblem& p, const TileLimits& limits, Scrat
 
   // The threads end together if the last tasks get ever shorter.
   schedule.workers = CountWorkers(schedule.count, cycles);
+  if (schedule.any_prefill) {
+    schedule.longest_run =
+        static_cast<int>(std::clamp<double>(kCyclesPerRun * schedule.count / cycles, 1, kLongestRun));
+  }
   if (schedule.workers > 1) {
     Task* end = schedule.tasks + schedule.count;
     std::sort(end - std::min<int64_t>(schedule.count, max_partials), end,

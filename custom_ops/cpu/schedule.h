@@ -40,7 +40,8 @@ struct Schedule {
   Task* tasks = nullptr;
   int64_t count = 0;
   int workers = 1;
-  int max_rows = 0;  // in one task
+  int longest_run = 1;  // of tasks that a worker takes at once
+  int max_rows = 0;     // in one task
   int max_decode_rows = 0;
   bool any_prefill = false;
   int partials = 0;

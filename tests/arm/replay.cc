@@ -89,7 +89,7 @@ class ReplayedCall final : public Node, public Call, public Scratch, public Thre
   Scratch& scratch() override { return *this; }
   bool CanReadValues() const override { return true; }
   size_t MemoryBytes() const override { return SIZE_MAX; }
-  void Attend(const AttentionPlan& plan) override { kernels_.attention(plan, {}, *this, *this); }
+  void Attend(const AttentionPlan& plan) override { kernels_.attention(plan, options_, *this, *this); }
   void Rotate(const RotaryProblem& problem) override { kernels_.rotary(problem, *this, *this); }
   void Normalise(const NormProblem& problem) override { kernels_.norm(problem, *this); }
   void Activate(const ActivationProblem& problem) override { kernels_.activation(problem, *this); }
@@ -110,6 +110,7 @@ class ReplayedCall final : public Node, public Call, public Scratch, public Thre
   }
 
   const cpu::Kernels& kernels_ = cpu::SelectKernels(SessionEntries().Isa());
+  const cpu::Options options_ = cpu::ChooseOptions(SessionEntries());
   const std::string name_;
   const OperatorSchema* schema_ = nullptr;
   std::map<std::string, std::string> attributes_;

@@ -8,31 +8,48 @@ import subprocess
 import numpy as np
 import pytest
 
+from tests.cpu.test_tiles import NAMES as PREFILL_NAMES
 from tests.ops import codes
 from tests.ops.call import CACHE_INPUT, INPUTS, OUTPUTS, onnx_type
-from tests.ops.cases import CASES
+from tests.ops.cases import CASES, PROMPT
 from tests.ops.inputs import prepared
 from tests.ops.tolerance import BF16, FP16, FP32, assert_matches
 
 COMMAND = shlex.split(os.environ.get("ORT_ATTENTION_REPLAY", ""))
+NO_BUILD = "needs the cross build that .ci/arm makes"
 PRECISIONS = (FP32, FP16, BF16)
 
 
 def pytest_generate_tests(metafunc):
     """Emulation is slow, so the cases take the three types in turn. The smoke cases take all."""
+    if "precision" not in metafunc.fixturenames:
+        return
     rows = [
         pytest.param(name, precision, id=f"{name}-{precision.name}")
         for index, (name, case) in enumerate(CASES.items())
         for precision in (PRECISIONS if case.smoke else [PRECISIONS[index % len(PRECISIONS)]])
     ]
-    skipped = pytest.param(None, None, marks=pytest.mark.skip(reason="needs the cross build that .ci/arm makes"))
+    skipped = pytest.param(None, None, marks=pytest.mark.skip(reason=NO_BUILD))
     metafunc.parametrize(("name", "precision"), rows if COMMAND else [skipped])
+
+
+def emulated(cpu):
+    environment = os.environ | {"ORT_ATTENTION_ISA": "neon", "QEMU_CPU": cpu}
+    return subprocess.Popen(COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
 
 
 @pytest.fixture(scope="module")
 def replay():
-    environment = os.environ | {"ORT_ATTENTION_ISA": "neon"}
-    with subprocess.Popen(COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as process:
+    """The Cortex-A53 has the base instruction set and nothing more."""
+    with emulated("cortex-a53") as process:
+        yield process
+
+
+@pytest.fixture(scope="module")
+def replay_with_bfmmla():
+    if not COMMAND:
+        pytest.skip(NO_BUILD)
+    with emulated("max,sve=off,pauth=off") as process:
         yield process
 
 
@@ -77,3 +94,16 @@ def run(process, call, expected):
 def test_case(name, precision, replay):
     call, expected = prepared(CASES[name], precision.dtype)
     assert_matches(call, run(replay, call, expected), expected, precision, name)
+
+
+@pytest.mark.parametrize("name", PREFILL_NAMES)
+def test_bfmmla_matches_the_reference(name, replay_with_bfmmla):
+    call, expected = prepared(CASES[name], BF16.dtype)
+    assert_matches(call, run(replay_with_bfmmla, call, expected), expected, BF16, name)
+
+
+def test_bfmmla_is_chosen_where_there_is_one(replay_with_bfmmla, replay):
+    """It rounds the weights, which shows in the last bits."""
+    call, expected = prepared(PROMPT, BF16.dtype)
+    plain, rounded = (run(process, call, expected)["output"] for process in (replay, replay_with_bfmmla))
+    assert plain.tobytes() != rounded.tobytes()

@@ -40,19 +40,23 @@ size_t LayOutWorkspace(const AttentionProblem& p, const Schedule& schedule, char
   const int rows = PadToLanes(schedule.max_rows);
   const int query_floats = rows * PadToLanes(p.head_size), value_floats = rows * PadToLanes(p.value_head_size);
   Carver carver(start);
-  carver.Take(memory.query, rows);
-  carver.Take(memory.head, rows);
+  for (RowList* list : {&memory.rows, &memory.next_rows}) {
+    carver.Take(list->query, rows);
+    carver.Take(list->head, rows);
+    carver.Take(list->input, rows);
+    carver.Take(list->output, rows);
+  }
   carver.Take(memory.begin, rows);
   carver.Take(memory.end, rows);
   carver.Take(memory.bias_rows, rows);
   carver.Take(memory.panel_reaches, CeilDiv(rows, kPanelRows));
-  carver.Take(memory.queries, query_floats);
+  carver.Take(memory.queries, Max(schedule.max_decode_rows, kLanes) * PadToLanes(p.head_size));
   carver.Take(memory.sums.max, rows);
   carver.Take(memory.sums.sum, rows);
   carver.Take(memory.sums.values, value_floats);
-  carver.Take(memory.key_tiles, 2);
+  carver.Take(memory.key_tiles, 3);
   carver.Take(memory.walker, KeyWalker::MemoryBytes(p));
-  carver.Take(memory.lane_sums, rows * kLanes);
+  carver.Take(memory.lane_sums, schedule.max_decode_rows * kLanes);
   carver.Take(memory.bias, p.scoring.bias.data ? kLanes * kScoreStride : 0);
   carver.Take(memory.scores, Max(Min(rows, kPanelRows), schedule.max_decode_rows) * kScoreStride);
   if (schedule.any_prefill) {
@@ -64,56 +68,14 @@ size_t LayOutWorkspace(const AttentionProblem& p, const Schedule& schedule, char
   return carver.bytes();
 }
 
-void NumberRows(Job& job) {
-  const QueryTile& tile = job.task.tile;
-  const Workspace& memory = job.memory;
-  const auto set = [&](int row, int query, int head) {
-    const Reach reach = ReachOf(job.p, job.sequence, tile.entry, query);
-    memory.query[row] = query;
-    memory.head[row] = head;
-    memory.begin[row] = reach.some.begin;
-    memory.end[row] = reach.some.end;
-    Reach& panel = memory.panel_reaches[row / kPanelRows];
-    panel = row % kPanelRows ? Combine(panel, reach) : reach;
-    job.has_gaps |= reach.HasGaps();
-    if (job.p.scoring.bias.data) memory.bias_rows[row] = FindBiasRow(job.p, job.sequence, tile.entry, head, query);
-  };
-  int row = 0;
-  for (int kv_head = tile.kv_head; kv_head < tile.kv_head + tile.kv_heads; ++kv_head) {
-    const int first_head = kv_head * job.p.group() + tile.member;
-    for (int i = 0, query = tile.first_query, member = tile.skipped; i < tile.rows; ++i) {
-      set(row++, query, first_head + member * tile.member_step);
-      if (++member == tile.members) member = 0, ++query;
-    }
-  }
-  for (; row % kLanes; ++row) set(row, memory.query[row - 1], memory.head[row - 1]);
-  job.reach = memory.panel_reaches[0];
-  for (int panel = 1; panel * kPanelRows < row; ++panel) job.reach = Combine(job.reach, memory.panel_reaches[panel]);
-}
-
-void PrepareQueries(const Job& job) {
-  const AttentionProblem& p = job.p;
-  const QueryTile& tile = job.task.tile;
-  Turn turn(p.rotation, p.type);
-  for (int row = 0; row < job.rows; ++row) {
-    const int query = job.memory.query[row], token = job.sequence.first_token + query;
-    if (p.rotation.width) turn.Select(p.rotation.Row(tile.entry, token, job.sequence.query_position + query));
-    float* to = job.memory.queries + row * job.query_stride();
-    if (row + kRowsAhead < job.rows) PrefetchRow(job.QueryRow(row + kRowsAhead), RowBytes(p.type, p.head_size));
-    PrepareHead(p, job.QueryRow(row), p.query_norm, turn, to);
-    if (p.query_bias)
-      AddRow(p.type, Advance(p.query_bias, p.type, job.memory.head[row] * p.head_size), p.head_size, to);
-    if (p.cache.key_scale.data) ApplyScales(p.cache.type, p.cache.key_scale, job.KvHead(row), p.head_size, to);
-  }
-}
-
 void RunJob(Job& job, const Schedule& schedule, float* partials) {
-  NumberRows(job);
-  PrepareQueries(job);
-  job.task.tile.decode ? AttendDecode(job) : AttendPrefill(job);
-  if (job.task.splits > 1 && !MergeSplits(job, schedule, partials)) return;
+  [[maybe_unused]] const FlushSubnormals flushing;
+  const bool decode = job.task.tile.decode, split = job.task.splits > 1;
+  DescribeRows(job);
+  decode ? AttendDecode(job) : AttendPrefill(job);
+  if (split && !MergeSplits(job, schedule, partials)) return;
   if (job.p.qk) WriteQk(job);
-  WriteOutput(job);
+  if (decode || split) WriteOutput(job, 0, job.rows);
 }
 
 }  // namespace
@@ -132,13 +94,20 @@ void RunAttention(const AttentionPlan& plan, const Options& options, ThreadPool&
   CopyCache(plan.before, p, pool);
   AppendToCache(p, pool);
   ClearIdleRows(p);
-  ForEachTask(pool, schedule.workers, schedule.count, [&](int worker, int64_t index) {
-    Workspace memory;
-    LayOutWorkspace(p, schedule, bytes + worker * worker_bytes, memory);
-    const Task& task = schedule.tasks[index];
-    Job job{p, task, ResolveSequence(p, task.tile.entry), memory, task.tile.rows * task.tile.kv_heads, options};
-    RunJob(job, schedule, reinterpret_cast<float*>(bytes + workers_bytes));
-  });
+  ForEachTaskInRuns(pool, schedule.workers, schedule.count, schedule.longest_run,
+                    [&](int worker, int64_t index, int64_t next) {
+                      Workspace memory;
+                      LayOutWorkspace(p, schedule, bytes + worker * worker_bytes, memory);
+                      const Task& task = schedule.tasks[index];
+                      Job job{p,
+                              task,
+                              next < 0 ? nullptr : schedule.tasks + next,
+                              ResolveSequence(p, task.tile.entry),
+                              memory,
+                              task.tile.rows * task.tile.kv_heads,
+                              options};
+                      RunJob(job, schedule, reinterpret_cast<float*>(bytes + workers_bytes));
+                    });
   CopyCache(plan.after, p, pool);
 }
 

@@ -53,7 +53,7 @@ OA_INLINE void WeighRow(const Job& job, const Workspace& memory, int row, int64_
   const Vec pivot = Pivot(Splat(memory.sums.max[row]));
   Vec sum = Load(lane_sums);
   for (int64_t key = 0; key < keys; key += kLanes) {
-    const Vec weight = Exp(Load(scores + key) * scale - pivot);
+    const Vec weight = Exp2((Load(scores + key) * scale - pivot) * kLog2E);
     Store(scores + key, weight);
     sum += weight;
   }
@@ -99,7 +99,8 @@ Reading ChooseReading(const Job& job, int64_t key_bytes) {
   int keys = kMaxTileKeys;
   while (keys > kMaxStreams && keys * key_bytes > bytes) keys /= 2;
 
-  if (kAvx512) return {{keys, job.p.cache.paging.table ? kMaxStreams : 1}, false};
+  // On a Xeon, heavier work is about 5% faster with two streams than with one.
+  if (kAvx512) return {{keys, job.p.cache.paging.table ? kMaxStreams : light ? 1 : 2}, false};
   // On Zen 3, light work gains up to 35% from awaiting a tile that fits L1. Other work loses about 5%, and on a
   // contiguous cache is 10% faster with two streams than with four.
   return {{keys, light || job.p.cache.paging.table ? kMaxStreams : 2}, light && bytes == wanted};
@@ -117,8 +118,10 @@ class Sweep {
         reading_(ChooseReading(job, key_bytes_)),
         full_(ChooseRowBlockKernels(job.p.cache.type, kBlockRows)),
         last_(ChooseRowBlockKernels(job.p.cache.type, (rows_ - 1) % kBlockRows + 1)),
-        values_ahead_(shape().streams, adjacent_ * value_bytes_, CeilDiv(rows_, kBlockRows) * key_bytes_),
-        keys_ahead_(shape().streams, adjacent_ * key_bytes_, CeilDiv(rows_, kBlockRows) * value_bytes_) {}
+        values_ahead_(shape().streams, adjacent_ * value_bytes_, CeilDiv(rows_, kBlockRows) * key_bytes_,
+                      job.options.streams_through_l2),
+        keys_ahead_(shape().streams, adjacent_ * key_bytes_, CeilDiv(rows_, kBlockRows) * value_bytes_,
+                    job.options.streams_through_l2) {}
 
   TileShape shape() const { return reading_.shape; }
 
@@ -153,7 +156,7 @@ class Sweep {
 };
 
 char* QkRow(const Job& job, int row) {
-  const int64_t offset = QkOffset(job.p, job.task.tile.entry, job.memory.head[row], job.memory.query[row]);
+  const int64_t offset = QkOffset(job.p, job.task.tile.entry, job.memory.rows.head[row], job.memory.rows.query[row]);
   return ElementAt(job.p.qk, job.p.type, offset);
 }
 
@@ -179,6 +182,7 @@ void WriteQkTile(const Job& job, int row, const KeyTile& tile) {
 
 void AttendDecode(const Job& job) {
   const Workspace& memory = job.memory;
+  PrepareQueries(job, 0, job.rows);
   std::memset(memory.sums.values, 0, sizeof(float) * job.rows * job.value_stride());
   std::memset(memory.lane_sums, 0, sizeof(Vec) * job.rows);
   for (int row = 0; row < job.rows; ++row) memory.sums.max[row] = -kInfinity;

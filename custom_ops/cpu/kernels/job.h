@@ -12,9 +12,6 @@ namespace oa::cpu::OA_ISA {
 inline constexpr int kPanelVectors = kRegisters / 8;
 inline constexpr int kPanelRows = kPanelVectors * kLanes;
 
-// How many rows ahead queries and outputs are prefetched.
-inline constexpr int kRowsAhead = 8;
-
 inline constexpr int kScoreStride = kMaxTileKeys + 16;  // not a power of two, to spread over the cache's sets
 
 // The softmax of some rows so far. A row's output is values / sum.
@@ -24,19 +21,26 @@ struct Sums {
   float* values;  // [row, padded channel], weighted likewise
 };
 
+// Which query and head each row of a tile is, and where it lies.
+struct RowList {
+  int* query;
+  int* head;
+  const char** input;
+  char** output;
+};
+
 // One worker's memory.
 struct Workspace {
   // For each row, padded to whole vectors with copies of the last.
-  int* query;
-  int* head;
+  RowList rows, next_rows;
   int* begin;  // the row's Reach::some
   int* end;
   BiasRow* bias_rows;
   Reach* panel_reaches;  // of each kPanelRows rows together
 
-  float* queries;  // [row, padded channel], after norm, rotation and the keys' scales
+  float* queries;  // [row, padded channel]: PrepareQueries of a decode tile, or of one vector of a panel's rows
   Sums sums;
-  KeyTile* key_tiles;  // the current one and the next
+  KeyTile* key_tiles;  // the current one, the next, and the next task's first
   char* walker;
   float* scores;  // of a decode tile, or of one panel, against one key tile
   float* bias;    // [lane, key]
@@ -56,6 +60,7 @@ OA_INLINE int PackedStride(int channels) { return RoundUp(channels, 16) | 16; }
 struct Job {
   const AttentionProblem& p;
   const Task& task;
+  const Task* next_task;  // of this worker, if that is known
   const Sequence sequence;
   const Workspace& memory;
   const int rows;  // of all the tile's KV heads
@@ -65,16 +70,6 @@ struct Job {
 
   int query_stride() const { return PadToLanes(p.head_size); }
   int value_stride() const { return PadToLanes(p.value_head_size); }
-
-  const char* QueryRow(int row) const {
-    const int64_t offset = p.query.Offset(task.tile.entry, sequence.first_token + memory.query[row], memory.head[row]);
-    return ElementAt(p.query.data, p.type, offset);
-  }
-
-  char* OutputRow(int row) const {
-    const int64_t offset = p.output.Offset(task.tile.entry, sequence.first_token + memory.query[row], memory.head[row]);
-    return ElementAt(p.output.data, p.type, offset);
-  }
 
   int KvHead(int row) const { return task.tile.kv_head + row / task.tile.rows; }
 
@@ -97,9 +92,9 @@ struct Job {
   // Calls hide(key) for each of `count` keys, at `position`, that lies in a gap of the row's Reach.
   template <class Hide>
   OA_INLINE void ForEachGap(int row, const int* position, int count, Hide hide) const {
-    const Reach own = ReachOf(p, sequence, task.tile.entry, memory.query[row]);
+    const Reach own = ReachOf(p, sequence, task.tile.entry, memory.rows.query[row]);
     for (int key = 0; own.HasGaps() && key < count; ++key) {
-      if (!SeesKey(p.mask, sequence, task.tile.entry, memory.query[row], own, position[key])) hide(key);
+      if (!SeesKey(p.mask, sequence, task.tile.entry, memory.rows.query[row], own, position[key])) hide(key);
     }
   }
 
@@ -129,8 +124,18 @@ struct VectorTanh {
 // The difference is taken before any change of base, since a bias of the lowest float would overflow in one.
 OA_INLINE Vec Pivot(Vec max) { return max == -kInfinity ? Vec{} : max; }
 
-// Both take `queries` to `sums`.
+void ListRows(const AttentionProblem& p, const QueryTile& tile, const Sequence& sequence, const RowList& list);
+// Lists the job's rows, with the keys that each sees and its bias.
+void DescribeRows(Job& job);
+
+// Whether PrepareQueries does more than add `query_bias` to float32 rows.
+bool ChangesQueries(const AttentionProblem& p);
+// Puts rows into `memory.queries` as floats, after norm, rotation, bias and the keys' scales.
+void PrepareQueries(const Job& job, int first_row, int rows);
+
+// Leaves its result in `sums`.
 void AttendDecode(const Job& job);
+// Likewise for a split. A whole task writes the output itself, panel by panel.
 void AttendPrefill(const Job& job);
 
 // After AttendDecode.
@@ -142,6 +147,7 @@ size_t PartialFloats(const AttentionProblem& p, const Schedule& schedule);
 
 // The factor that turns a row's exp(score - max) into weights, the sink included.
 float RowFactor(const Job& job, int row);
-void WriteOutput(const Job& job);
+// The weighted values of `first_row` are at the start of `sums.values`.
+void WriteOutput(const Job& job, int first_row, int rows);
 
 }  // namespace oa::cpu::OA_ISA

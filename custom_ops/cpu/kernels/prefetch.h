@@ -7,29 +7,46 @@
 
 namespace oa::cpu::OA_ISA {
 
-// For prefill tasks: the next key tile, row by row.
+enum Locality { kToL2 = 2, kToL1 = 3 };
+
+// For prefill tasks: lists of rows, into L2. It takes them in fours, which the lists' padding allows.
 class Prefetcher {
  public:
-  // The whole tile is on its way after `steps` calls of Step.
-  OA_INLINE Prefetcher(const AttentionProblem& p, const KeyTile& tile, int steps)
-      : tile_(tile),
-        key_bytes_(RowBytes(p.cache.type, p.head_size)),
-        value_bytes_(RowBytes(p.cache.type, p.value_head_size)),
-        rows_per_step_(CeilDiv(tile.count, steps)) {}
+  static constexpr int kColumnsPerStep = 8;  // of a product, at most
+
+  OA_INLINE void Add(const char* const* rows, int count, int bytes) {
+    if (count) *end_++ = {rows, rows + count, bytes};
+    rows_ += count;
+  }
+
+  OA_INLINE void AddKeys(const AttentionProblem& p, const KeyTile& tile) {
+    Add(tile.key, tile.count, RowBytes(p.cache.type, p.head_size));
+    Add(tile.value, tile.count, RowBytes(p.cache.type, p.value_head_size));
+  }
+
+  // All are on their way after products with this many columns.
+  OA_INLINE void SpreadOver(int columns) { fours_per_step_ = CeilDiv(rows_ * kColumnsPerStep, 4 * Max(columns, 1)); }
 
   OA_INLINE void Step() {
-    for (const int end = Min(row_ + rows_per_step_, tile_.count); row_ < end; ++row_) {
-      PrefetchRow(tile_.key[row_], key_bytes_);
-      PrefetchRow(tile_.value[row_], value_bytes_);
+    for (int fours = fours_per_step_; fours && list_ != end_; --fours) {
+      const char* const* rows = list_->next;
+      for (int64_t at = 0, bytes = list_->bytes; at < bytes; at += kCacheLine) {
+        OA_UNROLL
+        for (int i = 0; i < 4; ++i) __builtin_prefetch(rows[i] + at, 0, kToL2);
+      }
+      list_->next = rows + 4;
+      list_ += rows + 4 >= list_->end;
     }
   }
 
  private:
-  const KeyTile& tile_;
-  const int key_bytes_;
-  const int value_bytes_;
-  const int rows_per_step_;
-  int row_ = 0;
+  struct List {
+    const char* const* next;
+    const char* const* end;
+    int bytes;
+  } lists_[4];
+  List *list_ = lists_, *end_ = lists_;
+  int rows_ = 0, fours_per_step_ = 0;
 };
 
 // For decode tasks: the keys or the values of a tile, at the pace of the arithmetic. It follows all the streams at
@@ -40,8 +57,8 @@ class Lookahead {
   static constexpr int kRoundBytes = kMaxStreams * kCacheLine;  // a line from each cursor
 
   // It fetches `fetched` bytes for each `multiplied` bytes.
-  OA_INLINE Lookahead(int streams, int64_t fetched, int64_t multiplied)
-      : sharing_(kMaxStreams / streams), pace_(CeilDiv(kCacheLine * fetched, multiplied)) {}
+  OA_INLINE Lookahead(int streams, int64_t fetched, int64_t multiplied, bool to_l2)
+      : to_l2_(to_l2), sharing_(kMaxStreams / streams), pace_(CeilDiv(kCacheLine * fetched, multiplied)) {}
 
   OA_INLINE void Aim(const char* const* rows, int count) {
     OA_UNROLL
@@ -58,12 +75,18 @@ class Lookahead {
     constexpr uintptr_t kCallsPerRound = Max(kRoundBytes / Bytes, 1);
     OA_UNROLL
     for (int bytes = 0; bytes < Bytes; bytes += kRoundBytes, done_ += CeilDiv(sharing_ * pace_, kCallsPerRound)) {
-      OA_UNROLL
-      for (int i = 0; i < kMaxStreams; ++i) __builtin_prefetch(reinterpret_cast<const void*>(cursors_[i] + done_));
+      to_l2_ ? Fetch<kToL2>() : Fetch<kToL1>();
     }
   }
 
  private:
+  template <Locality To>
+  OA_INLINE void Fetch() const {
+    OA_UNROLL
+    for (int i = 0; i < kMaxStreams; ++i) __builtin_prefetch(reinterpret_cast<const void*>(cursors_[i] + done_), 0, To);
+  }
+
+  bool to_l2_;
   int sharing_;  // how many cursors take turns on one stream
   uintptr_t pace_;
   uintptr_t cursors_[kMaxStreams] = {};

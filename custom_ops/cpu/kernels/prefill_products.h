@@ -1,7 +1,7 @@
 // The matrix product of prefill tiles, in float32 or on pairs of bfloat16, and how its operands are packed.
 #pragma once
 
-#include "cpu/kernels/job.h"
+#include "cpu/kernels/prefetch.h"
 
 namespace oa::cpu::OA_ISA {
 
@@ -12,76 +12,107 @@ struct Product {
   const float* scalars;
   int depth;
   int64_t depth_stride, column_stride;  // in `scalars`
-  int columns;                          // even
+  int columns;                          // at least 2; even, unless a column may be computed twice
+  float* out;
 };
 
 // As many columns as leave registers for one row of the panel and a scalar.
 template <int Vectors>
 inline constexpr int kBlockColumns = Min((kRegisters - 1 - Vectors) / Vectors, 8) / 2 * 2;
 
+// Columns [first, end), a block at a time. The last block overlaps the one before if it must.
 // Not inlined: the loop needs nearly every register, and lost a tenth of its speed to its caller's variables.
 template <class Arithmetic, int Vectors, int Columns, class Finish>
-__attribute__((noinline)) void MultiplyBlock(const Product& product, int first, Finish finish) {
-  const float* panel = product.panel;
-  const float* scalars = product.scalars + first * product.column_stride;
-  Vec sums[Columns][Vectors] = {};
-  int k = product.depth;
-  do {
-    Vec rows[Vectors];
-    OA_UNROLL
-    for (int v = 0; v < Vectors; ++v) rows[v] = InRegister(Load(panel + v * kLanes));
+__attribute__((noinline)) void MultiplyBlocks(const Product& product, int64_t first, int64_t end,
+                                              Prefetcher& prefetcher, Finish finish) {
+  // The other thread of a core may take half of its instruction slots, so those of the loop itself count.
+  constexpr int kUnrolled = 4;
+  const int64_t depth = product.depth, depth_stride = Finish::kAlongChannels ? 1 : product.depth_stride;
+  const int64_t column_stride = Finish::kAlongChannels ? product.column_stride : 1;
+  for (; first < end; first += Columns) {
+    prefetcher.Step();
+    const int64_t column = Min(first, end - Columns);
+    const float *panel = product.panel, *scalars = product.scalars + column * column_stride;
+    Vec sums[Columns][Vectors] = {};
+    const auto step = [&](int k) OA_INLINE_LAMBDA {
+      Vec rows[Vectors];
+      OA_UNROLL
+      for (int v = 0; v < Vectors; ++v) rows[v] = InRegister(Load(panel + (k * Vectors + v) * kLanes));
+      OA_UNROLL
+      for (int c = 0; c < Columns; ++c) {
+        const Vec scalar = Splat(scalars[k * depth_stride + c * column_stride]);
+        OA_UNROLL
+        for (int v = 0; v < Vectors; ++v) Arithmetic::Accumulate(sums[c][v], rows[v], scalar);
+      }
+    };
+    for (const float* last = panel + depth / kUnrolled * kUnrolled * Vectors * kLanes; panel < last;) {
+      OA_UNROLL
+      for (int k = 0; k < kUnrolled; ++k) step(k);
+      panel += kUnrolled * Vectors * kLanes, scalars += kUnrolled * depth_stride;
+    }
+    for (int k = depth % kUnrolled; k; --k, panel += Vectors * kLanes, scalars += depth_stride) step(0);
+    float* out = product.out + column * Vectors * kLanes;
     OA_UNROLL
     for (int c = 0; c < Columns; ++c) {
-      const Vec scalar = Splat(scalars[c * product.column_stride]);
       OA_UNROLL
-      for (int v = 0; v < Vectors; ++v) sums[c][v] = Arithmetic::Accumulate(rows[v], scalar, sums[c][v]);
+      for (int v = 0; v < Vectors; ++v) finish(out + (c * Vectors + v) * kLanes, v, sums[c][v]);
     }
-    panel += Vectors * kLanes;
-    scalars += product.depth_stride;
-  } while (--k);
-  OA_UNROLL
-  for (int c = 0; c < Columns; ++c) {
-    OA_UNROLL
-    for (int v = 0; v < Vectors; ++v) finish(((first + c) * Vectors + v) * kLanes, v, sums[c][v]);
   }
 }
 
-// Calls finish(offset in out, vector of the panel, sum) for every vector of the result.
-// Between blocks it calls fetch(), which is where prefetches are spread.
-template <class Arithmetic, int Vectors, class Fetch, class Finish>
-OA_INLINE void Multiply(const Product& product, Fetch fetch, Finish finish) {
+// Calls finish(place in `out`, vector of the panel, sum) for every vector of the result.
+template <class Arithmetic, int Vectors, class Finish>
+OA_INLINE void Multiply(const Product& product, Prefetcher& prefetcher, Finish finish) {
   constexpr int kColumns = kBlockColumns<Vectors>;
-  int column = 0;
+  const int columns = product.columns;
+  int wide = columns / kColumns * kColumns;
   // Two blocks of four keep more sums in flight than one of six and one of two.
-  for (int left; (left = product.columns - column) >= kColumns && (kColumns != 6 || left != 8); column += kColumns) {
-    fetch();
-    MultiplyBlock<Arithmetic, Vectors, kColumns>(product, column, finish);
-  }
-  for (; column + 4 <= product.columns; column += 4) {
-    fetch();
-    MultiplyBlock<Arithmetic, Vectors, 4>(product, column, finish);
-  }
-  if (column < product.columns) MultiplyBlock<Arithmetic, Vectors, 2>(product, column, finish);
+  if (wide && kColumns == 6 && (columns - wide + 1) / 2 == 1) wide -= kColumns;
+  const int narrow = wide + (columns - wide + columns % 2) / 4 * 4, fours = columns < 4 ? 0 : Min(narrow, columns);
+  if (wide) MultiplyBlocks<Arithmetic, Vectors, kColumns>(product, 0, wide, prefetcher, finish);
+  if (wide < fours) MultiplyBlocks<Arithmetic, Vectors, 4>(product, wide, fours, prefetcher, finish);
+  if (fours < columns) MultiplyBlocks<Arithmetic, Vectors, 2>(product, fours, columns, prefetcher, finish);
 }
+
+// The ends of the two products.
+struct StoreScores {
+  static constexpr bool kAlongChannels = true;
+
+  OA_INLINE void operator()(float* at, int, Vec dot) const { Store(at, dot); }
+};
+
+struct AddToValues {
+  static constexpr bool kAlongChannels = false;
+  const Vec* decay;  // of the earlier sums
+
+  OA_INLINE void operator()(float* at, int v, Vec sum) const { Store(at, MulAdd(Load(at), decay[v], sum)); }
+};
+
+// Keys or values, where a product finds them.
+struct StridedRows {
+  const float* data;
+  int64_t stride;
+};
 
 // What the arithmetics that multiply in vector registers share.
 template <class Self>
 struct OnVectors {
-  struct Scope {};                    // what a thread holds while it multiplies
-  static constexpr int kKeyStep = 2;  // a panel's keys start at a multiple of this
-  // A panel's scores stay in L1, and blocks of six or eight keys divide it. On Zen 5, 64 and 128 are no faster.
-  static constexpr int kTileKeys = 96;
+  struct Scope {};                      // what a thread holds while it multiplies
+  static constexpr int kKeyStep = 2;    // a panel's keys start at a multiple of this
+  static constexpr int kTileKeys = 96;  // a panel's scores stay in L1
+  static constexpr float kSlack = 0;    // how far a row's `max` may lag, in powers of two, to spare rescaling its sums
+  static constexpr int kBlockKeys = 6;  // a tile is best a multiple of this
 
   template <int Vectors>
-  static OA_INLINE Product ValueProduct(float* weights, const float* values, int first_key, int keys, int channels) {
-    const int stride = PackedStride(channels);
-    return {
-        weights, values + first_key / Self::kPerWord * stride, keys / Self::kPerWord, stride, 1, RoundUp(channels, 2)};
+  static OA_INLINE Product ValueProduct(float* weights, StridedRows values, int first_key, int keys, int channels,
+                                        float* out) {
+    const float* first = values.data + first_key / Self::kPerWord * values.stride;
+    return {weights, first, CeilDiv(keys, Self::kPerWord), values.stride, 1, RoundUp(channels, 2), out};
   }
 
-  template <int Vectors, class Fetch, class Finish>
-  static OA_INLINE void Multiply(const Product& product, Fetch fetch, Finish finish) {
-    OA_ISA::Multiply<Self, Vectors>(product, fetch, finish);
+  template <int Vectors, class Finish>
+  static OA_INLINE void Multiply(const Product& product, Prefetcher& prefetcher, Finish finish) {
+    OA_ISA::Multiply<Self, Vectors>(product, prefetcher, finish);
   }
 };
 
@@ -89,8 +120,9 @@ struct OnVectors {
 struct FloatArithmetic : OnVectors<FloatArithmetic> {
   static constexpr int kPerWord = 1;
 
-  static OA_INLINE Vec Accumulate(Vec a, Vec b, Vec sum) { return MulAdd(a, b, sum); }
+  static OA_INLINE void Accumulate(Vec& sum, Vec a, Vec b) { AddProduct(sum, a, b); }
   static OA_INLINE void PackQuery(float*, int) {}
+  static OA_INLINE Vec Weight(Vec power) { return Exp2(power); }
 
   // Takes the weights of two keys, and returns `sum` with both added.
   static OA_INLINE Vec StoreWeights(float* to, int stride, Vec first, Vec second, Vec sum) {
@@ -100,12 +132,14 @@ struct FloatArithmetic : OnVectors<FloatArithmetic> {
   }
 
   static void PackKeys(DataType type, const char* const* rows, int count, int channels, float* to) {
-    const int stride = PackedStride(channels);
+    const int64_t stride = PackedStride(channels);
     WithFormat(type, [&](auto format) OA_INLINE_LAMBDA {
-      for (int row = 0; row < count; ++row, to += stride) {
-        const char* from = rows[row];
-        ForEachVector(channels,
-                      [&](int i, int n) OA_INLINE_LAMBDA { Store(to + i, Read<decltype(format)>(from, i, n)); });
+      for (int row = 0; row < count; row += 4, to += 4 * stride) {
+        const char* const from[] = {rows[row], rows[row + 1], rows[row + 2], rows[row + 3]};
+        ForEachVector(channels, [&](int i, int n) OA_INLINE_LAMBDA {
+          OA_UNROLL
+          for (int r = 0; r < 4; ++r) Store(to + r * stride + i, Read<decltype(format)>(from[r], i, n));
+        });
       }
     });
   }
@@ -114,6 +148,27 @@ struct FloatArithmetic : OnVectors<FloatArithmetic> {
     PackKeys(type, rows, count, channels, to);
   }
 };
+
+// Two vectors as bfloat16: one after the other, or lane by lane.
+#ifdef OA_SIMD_AVX512
+OA_INLINE Words RoundToBFloat16(Vec low, Vec high) { return Words(_mm512_cvtne2ps_pbh(high, low)); }
+
+OA_INLINE Words RoundToPairs(Vec first, Vec second) {
+  const Words order = Words(LaneNumbers()) * 0x10001 + (kLanes << 16);
+  return Words(_mm512_permutexvar_epi16(__m512i(order), __m512i(RoundToBFloat16(first, second))));
+}
+#else
+OA_INLINE Words RoundToBFloat16(Vec low, Vec high) {
+  Words both;
+  Write<BFloat16>(&both, 0, low);
+  Write<BFloat16>(&both, kLanes, high);
+  return both;
+}
+
+OA_INLINE Words RoundToPairs(Vec first, Vec second) {
+  return BFloat16::Round(first) >> 16 | (BFloat16::Round(second) & 0xffff0000);
+}
+#endif
 
 // Operands as pairs of bfloat16, from a cache of that type or of float32. Queries and weights are rounded too, as on a
 // GPU's tensor cores. Sums stay float32, and add up the rounded weights, so that those still make one.
@@ -125,19 +180,20 @@ struct PackedPairs {
     type == DataType::kFloat32 ? use(Float32{}) : use(BFloat16{});
   }
 
-  // Of weights, which are never near the largest float.
-  static OA_INLINE Words RoundToPairs(Vec first, Vec second) {
-    return (Words(first) + 0x8000) >> 16 | ((Words(second) + 0x8000) & 0xffff0000);
+  // Its error of 1e-4 is far below that of the rounding.
+  static OA_INLINE Vec Weight(Vec power) { return Exp2<3>(power); }
+
+  static OA_INLINE Vec StoreWeights(float* to, int, Vec first, Vec second, Vec sum) {
+    const Words pairs = RoundToPairs(first, second);
+    Store(to, pairs);
+    return sum + (Vec(pairs << 16) + Vec(pairs & 0xffff0000));
   }
 
   // One vector of channels of two rows.
   template <class F>
   static OA_INLINE Words ReadPairs(const char* const* rows, int channel, int count) {
-    const auto read = [&](int row) OA_INLINE_LAMBDA {
-      const Vec x = Read<F>(rows[row], channel, count);
-      return F::kBits == 16 ? Words(x) : BFloat16::Round(x) & 0xffff0000;
-    };
-    return read(0) >> 16 | read(1);
+    const Vec first = Read<F>(rows[0], channel, count), second = Read<F>(rows[1], channel, count);
+    return F::kBits == 16 ? Words(first) >> 16 | Words(second) : RoundToPairs(first, second);
   }
 
   // `from` may be `to`, which gets zeros up to a whole vector of words.
@@ -150,8 +206,7 @@ struct PackedPairs {
       }
       const Vec low = Read<F>(from, i, channels - i),
                 high = i + kLanes < channels ? Read<F>(from, i + kLanes, channels - i - kLanes) : Vec{};
-      Write<BFloat16>(to, i, low);
-      Write<BFloat16>(to, i + kLanes, high);
+      Store(to + i / 2, RoundToBFloat16(low, high));
     }
   }
 
@@ -164,17 +219,6 @@ struct PackedPairs {
       for (int row = 0; row < count; ++row) PackRow<decltype(format)>(rows[row], channels, to + row * stride);
     });
   }
-};
-
-#ifdef OA_SIMD_AVX512
-struct PairArithmetic : PackedPairs, OnVectors<PairArithmetic> {
-  static OA_INLINE Vec Accumulate(Vec a, Vec b, Vec sum) { return MulAddPairs(a, b, sum); }
-
-  static OA_INLINE Vec StoreWeights(float* to, int, Vec first, Vec second, Vec sum) {
-    const Vec pairs = Vec(RoundToPairs(first, second));
-    Store(to, pairs);
-    return MulAddPairs(pairs, Vec(Words{} + 0x3f803f80), sum);
-  }
 
   // A word holds one channel of two keys.
   static void PackValues(DataType type, const char* const* rows, int count, int channels, float* to) {
@@ -185,6 +229,17 @@ struct PairArithmetic : PackedPairs, OnVectors<PairArithmetic> {
                                     OA_INLINE_LAMBDA { Store(to + i, ReadPairs<decltype(format)>(rows + row, i, n)); });
       }
     });
+  }
+};
+
+#ifdef OA_SIMD_AVX512
+struct PairArithmetic : PackedPairs, OnVectors<PairArithmetic> {
+  static OA_INLINE void Accumulate(Vec& sum, Vec a, Vec b) { sum = MulAddPairs(a, b, sum); }
+
+  static OA_INLINE Vec StoreWeights(float* to, int, Vec first, Vec second, Vec sum) {
+    const Vec pairs = Vec(RoundToPairs(first, second));
+    Store(to, pairs);
+    return MulAddPairs(pairs, Vec(Words{} + 0x3f803f80), sum);
   }
 };
 #endif

@@ -59,27 +59,37 @@ bool MergeSplits(const Job& job, const Schedule& schedule, float* partials) {
 
 float RowFactor(const Job& job, int row) {
   const Sums& sums = job.memory.sums;
-  return WeightFactor(job.p.scoring, job.memory.head[row], sums.max[row], sums.sum[row], ScalarMath{job.p.type});
+  return WeightFactor(job.p.scoring, job.memory.rows.head[row], sums.max[row], sums.sum[row], ScalarMath{job.p.type});
 }
 
-void WriteOutput(const Job& job) {
+void WriteOutput(const Job& job, int first_row, int rows) {
   const AttentionProblem& p = job.p;
-  const int channels = p.value_head_size;
+  // Copies are not read again after each store.
+  const Scoring scoring = p.scoring;
+  const Sums sums = job.memory.sums;
+  const RowList list = job.memory.rows;
+  const int channels = p.value_head_size, stride = job.value_stride(), head_rows = job.task.tile.rows;
+  for (int row = 0; p.cache.value_scale.data && row < rows; ++row) {
+    ApplyScales(p.cache.type, p.cache.value_scale, job.KvHead(first_row + row), channels, sums.values + row * stride);
+  }
   WithDataFormat(p.type, [&](auto format) {
-    for (int row = 0; row < job.rows; ++row) {
-      if (row + kRowsAhead < job.rows) PrefetchRow(job.OutputRow(row + kRowsAhead), RowBytes(p.type, channels));
-      float* values = job.memory.sums.values + row * job.value_stride();
-      if (p.cache.value_scale.data) ApplyScales(p.cache.type, p.cache.value_scale, job.KvHead(row), channels, values);
-      // A row that saw no key may have multiplied its weights of 0 with a NaN that another row sees.
-      if (job.memory.sums.sum[row] == 0) std::memset(values, 0, sizeof(float) * channels);
-      const float factor = RowFactor(job, row);
-      char* output = job.OutputRow(row);
-      const void* bias =
-          p.value_bias && factor != 0 ? Advance(p.value_bias, p.type, job.KvHead(row) * channels) : nullptr;
-      ForEachVector(channels, [&](int i, int count) OA_INLINE_LAMBDA {
-        const Vec x = Load(values + i) * factor;
-        Write<decltype(format)>(output, i, bias ? x + Read<decltype(format)>(bias, i, count) : x, count);
-      });
+    using F = decltype(format);
+    const float* values = sums.values;
+    for (int row = first_row, last = first_row + rows; row < last;) {
+      const void* bias = Advance(p.value_bias, p.type, job.KvHead(row) * channels);
+      for (const int end = Min(row + head_rows, last); row < end; ++row, values += stride) {
+        const float factor = WeightFactor(scoring, list.head[row], sums.max[row], sums.sum[row], ScalarMath{p.type});
+        char* output = list.output[row];
+        // A row that saw no key may have multiplied its weights of 0 with a NaN that another row sees.
+        if (sums.sum[row] == 0) {
+          std::memset(output, 0, BytesOf<F>(channels));
+          continue;
+        }
+        ForEachVector(channels, [&](int i, int count) OA_INLINE_LAMBDA {
+          const Vec x = Load(values + i);
+          Write<F>(output, i, bias ? MulAdd(x, Splat(factor), Read<F>(bias, i, count)) : x * factor, count);
+        });
+      }
     }
   });
 }

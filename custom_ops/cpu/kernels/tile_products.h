@@ -13,13 +13,10 @@ struct TileArithmetic : PackedPairs {
   using Scope = Tiles;
   static constexpr int kKeyStep = 2 * kLanes;
   static constexpr int kTileKeys = kMaxTileKeys;
+  static constexpr int kBlockKeys = kKeyStep;
   static constexpr int kValueStride = kMaxTileKeys / 2 + 16;
 
-  static OA_INLINE Vec StoreWeights(float* to, int, Vec first, Vec second, Vec sum) {
-    const Words pairs = RoundToPairs(first, second);
-    Store(to, pairs);
-    return sum + (Vec(pairs << 16) + Vec(pairs & 0xffff0000));
-  }
+  static constexpr float kSlack = 4;
 
   // To [channel, pair of keys].
   static void PackValues(DataType type, const char* const* rows, int count, int channels, float* to) {
@@ -40,52 +37,65 @@ struct TileArithmetic : PackedPairs {
 
   // `weights` has room for whole tiles of keys.
   template <int Vectors>
-  static OA_INLINE Product ValueProduct(float* weights, const float* values, int first_key, int keys, int channels) {
-    const int depth = keys / 2, row = Vectors * kLanes;
+  static OA_INLINE Product ValueProduct(float* weights, StridedRows values, int first_key, int keys, int channels,
+                                        float* out) {
+    const int depth = CeilDiv(keys, 2), row = Vectors * kLanes;
     std::memset(weights + depth * row, 0, sizeof(float) * (PadToLanes(depth) - depth) * row);
-    return {weights, values + first_key / 2, depth, 1, kValueStride, channels};
+    return {weights, values.data + first_key / 2, depth, 1, kValueStride, channels, out};
   }
 
-  // Like the Multiply of prefill_products.h, two tiles of columns by two vectors at a time.
-  template <int Vectors, class Fetch, class Finish>
-  static OA_INLINE void Multiply(const Product& product, Fetch fetch, Finish finish) {
-    for (int column = 0; column < product.columns; column += 2 * kLanes) {
-      for (int i = 0; i < 2 * kLanes; i += 8) fetch();
-      OA_UNROLL
-      for (int v = 0; v < Vectors; v += 2) {
-        alignas(Vec) float sums[2 * kLanes][2 * kLanes];
-        const int columns = Min(product.columns - column, 2 * kLanes);
-        MultiplySquare(product, column, v, Vectors, columns > kLanes, sums[0]);
-        for (int c = 0; c < columns; ++c) {
-          finish(((column + c) * Vectors + v) * kLanes, v, Load(sums[c]));
-          if (v + 1 < Vectors) finish(((column + c) * Vectors + v + 1) * kLanes, v + 1, Load(sums[c] + kLanes));
-        }
-      }
+  // These go straight between tile registers and `out`, which has room for whole tiles of columns.
+  template <int Vectors>
+  static OA_INLINE void Multiply(const Product& product, Prefetcher& prefetcher, StoreScores) {
+    MultiplySquares<false>(product, Vectors, prefetcher);
+  }
+
+  template <int Vectors>
+  static OA_INLINE void Multiply(const Product& product, Prefetcher& prefetcher, AddToValues finish) {
+    for (int v = 0; v < Vectors; ++v) {
+      const Vec decay = finish.decay[v];
+      if (!AnyLane(decay != 1.f)) continue;
+      float* at = product.out + v * kLanes;
+      for (int left = product.columns; left; --left, at += Vectors * kLanes) Store(at, Load(at) * decay);
     }
+    MultiplySquares<true>(product, Vectors, prefetcher);
   }
 
  private:
-  static OA_INLINE void MultiplySquare(const Product& product, int column, int v, int vectors, bool two_left,
-                                       float* sums) {
-    const float *left = product.scalars + column * product.column_stride, *right = product.panel + v * kLanes;
-    const int row = vectors * kLanes;
-    const bool two_right = v + 1 < vectors;
-    Tiles::Clear<0>(), Tiles::Clear<1>(), Tiles::Clear<2>(), Tiles::Clear<3>();
-    for (int k = 0; k < product.depth; k += kLanes) {
-      Tiles::Fetch<4>(left + k, product.column_stride);
-      Tiles::Fetch<6>(right + k * row, row);
-      Tiles::Multiply<0, 4, 6>();
-      if (two_right) Tiles::Fetch<7>(right + k * row + kLanes, row), Tiles::Multiply<1, 4, 7>();
-      if (!two_left) continue;
-      Tiles::Fetch<5>(left + kLanes * product.column_stride + k, product.column_stride);
-      Tiles::Multiply<2, 5, 6>();
-      if (two_right) Tiles::Multiply<3, 5, 7>();
+  // Two tiles of columns by two vectors at a time.
+  template <bool Adds>
+  static void MultiplySquares(const Product product, int vectors, Prefetcher& prefetcher) {
+    const int64_t row = vectors * kLanes;
+    for (int column = 0; column < product.columns; column += 2 * kLanes) {
+      for (int v = 0; v < vectors; v += 2) {
+        const float *left = product.scalars + column * product.column_stride, *right = product.panel + v * kLanes;
+        float *upper = product.out + column * row + v * kLanes, *lower = upper + kLanes * row;
+        const bool two_left = column + kLanes < product.columns, two_right = v + 1 < vectors;
+        if (Adds) {
+          Tiles::Fetch<0>(upper, row);
+          if (two_right) Tiles::Fetch<1>(upper + kLanes, row);
+          if (two_left) Tiles::Fetch<2>(lower, row);
+          if (two_left && two_right) Tiles::Fetch<3>(lower + kLanes, row);
+        } else {
+          Tiles::Clear<0>(), Tiles::Clear<1>(), Tiles::Clear<2>(), Tiles::Clear<3>();
+        }
+        for (int k = 0; k < product.depth; k += kLanes) {
+          Tiles::Fetch<4>(left + k, product.column_stride);
+          Tiles::Fetch<6>(right + k * row, row);
+          Tiles::Multiply<0, 4, 6>();
+          if (two_right) Tiles::Fetch<7>(right + k * row + kLanes, row), Tiles::Multiply<1, 4, 7>();
+          if (!two_left) continue;
+          Tiles::Fetch<5>(left + kLanes * product.column_stride + k, product.column_stride);
+          Tiles::Multiply<2, 5, 6>();
+          if (two_right) Tiles::Multiply<3, 5, 7>();
+        }
+        for (int i = 0; i < 2 * kLanes; i += Prefetcher::kColumnsPerStep * CeilDiv(vectors, 2)) prefetcher.Step();
+        Tiles::Put<0>(upper, row);
+        if (two_right) Tiles::Put<1>(upper + kLanes, row);
+        if (two_left) Tiles::Put<2>(lower, row);
+        if (two_left && two_right) Tiles::Put<3>(lower + kLanes, row);
+      }
     }
-    constexpr int kStride = 2 * kLanes;
-    Tiles::Put<0>(sums, kStride);
-    if (two_right) Tiles::Put<1>(sums + kLanes, kStride);
-    if (two_left) Tiles::Put<2>(sums + kLanes * kStride, kStride);
-    if (two_left && two_right) Tiles::Put<3>(sums + kLanes * kStride + kLanes, kStride);
   }
 };
 

@@ -11,10 +11,10 @@ inline constexpr float kRounder = 0x1.8p23f;
 // sum += a * b, for operands that have other uses. With only sixteen registers, GCC would move the sums of an unrolled
 // loop about and spill them: that cost int8 decode 15% on Zen 3.
 OA_INLINE void AddProduct(Vec& sum, Vec a, Vec b) {
-#ifdef OA_SIMD_AVX2
-  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#if defined(OA_SIMD_AVX2) || defined(OA_SIMD_AVX512)
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
-  sum = MulAdd(InRegister(a), InRegister(b), sum);
+  sum = MulAdd(a, b, sum);
 #endif
 }
 
@@ -28,22 +28,31 @@ OA_INLINE Vec Polynomial(Vec x, float c0, Rest... rest) {
   }
 }
 
-// e^x for x up to 80. NaN stays NaN. Results below 2^-100 become 0, because subnormal weights are slow to multiply.
-OA_INLINE Vec Exp(Vec x) {
-  const Vec power = x * 1.44269504f;
-  // The minimax fit of 2^f on [-1/2, 1/2] that is exact at 0. Its relative error is 1e-7.
-  const auto exp2 = [](Vec f) OA_INLINE_LAMBDA {
-    return Polynomial(f, 1.f, 0.693146978f, 0.240222421f, 0.0555073375f, 0.00967151297f, 0.00132647274f);
-  };
+inline constexpr float kLog2E = 1.44269504f;
+
+// 2^x for x up to 127, and exactly 1 at 0. The relative error is 1e-7, or 1e-4 with a `Degree` of 3. NaN stays NaN.
+// A result may be subnormal, and then slow to compute and to use, outside a FlushSubnormals.
+template <int Degree = 5>
+OA_INLINE Vec Exp2(Vec x) {
 #ifdef OA_SIMD_AVX512
-  const Vec fraction = _mm512_reduce_ps(power, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
-  const __mmask16 kept = _mm512_cmp_ps_mask(power, Splat(-100), _CMP_NLT_UQ);
-  return _mm512_maskz_scalef_ps(kept, exp2(fraction), power - fraction);
+  // Both instructions round x down. The polynomials are minimax fits on [0, 1].
+  const Vec f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  if (Degree == 3) return _mm512_scalef_ps(Polynomial(f, 1.f, 0.695116818f, 0.22764495f, 0.0770670846f), x);
+  return _mm512_scalef_ps(Polynomial(f, 1.f, 0.693151295f, 0.240164444f, 0.0557999127f, 0.00901702978f, 0.00186713017f),
+                          x);
 #else
-  const Vec biased = power + (kRounder + 127);
-  const Vec fraction = power - (biased - (kRounder + 127));
-  return power < -100.f ? Vec{} : exp2(fraction) * Vec(Words(biased) << 23);
+  // The exponent -127 is that of 0. The polynomial is the minimax fit on [-1/2, 1/2].
+  x = Larger(Splat(-127), x);
+  const Vec biased = x + (kRounder + 127), f = x - (biased - (kRounder + 127));
+  return Polynomial(f, 1.f, 0.693146978f, 0.240222421f, 0.0555073375f, 0.00967151297f, 0.00132647274f) *
+         Vec(Words(biased) << 23);
 #endif
+}
+
+// e^x for x up to 80. NaN stays NaN. Results below 2^-100 become 0.
+OA_INLINE Vec Exp(Vec x) {
+  const Vec power = x * kLog2E;
+  return Exp2(power < -100.f ? Splat(-kInfinity) : power);
 }
 
 OA_INLINE Vec Tanh(Vec x) {
@@ -84,12 +93,12 @@ OA_INLINE Vec LargestLane(Vec x) {
   return x;
 }
 
-// Calls use(i, column i) for the square of floats at `from`, whose rows are `stride` apart.
-template <class Use>
-OA_INLINE void ForEachColumn(const float* from, int stride, Use use) {
+// Calls use(i, column i) for the square whose rows are row(i).
+template <class Row, class Use>
+OA_INLINE void ForEachColumn(Row row, Use use) {
   Vec rows[kLanes], zipped[kLanes];
   OA_UNROLL
-  for (int i = 0; i < kLanes; ++i) rows[i] = Load(from + i * stride);
+  for (int i = 0; i < kLanes; ++i) rows[i] = row(i);
   OA_UNROLL
   for (int n = 1; n < kLanes; n *= 2) {
     OA_UNROLL
@@ -102,6 +111,12 @@ OA_INLINE void ForEachColumn(const float* from, int stride, Use use) {
   }
   OA_UNROLL
   for (int i = 0; i < kLanes; ++i) use(i, rows[i]);
+}
+
+// Likewise for the square at `from`, whose rows are `stride` apart.
+template <class Use>
+OA_INLINE void ForEachColumn(const float* from, int64_t stride, Use use) {
+  ForEachColumn([=](int i) OA_INLINE_LAMBDA { return Load(from + i * stride); }, use);
 }
 
 }  // namespace oa::cpu::OA_ISA

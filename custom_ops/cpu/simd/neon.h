@@ -41,4 +41,9 @@ OA_INLINE Ints LoadNibbles(const void* from) {
 OA_INLINE Vec HalfToFloat(Halves half) { return vcvt_f32_f16(vreinterpret_f16_u16(half)); }
 OA_INLINE Halves FloatToHalf(Vec x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
 
+// sums[i, j] += the dot product of half i of a and half j of b, each four bfloat16. Only if CpuHasFastBFloat16Dot().
+OA_INLINE void AddMatrixProduct(Vec& sums, Vec a, Vec b) {
+  asm(".arch_extension bf16\n\tbfmmla %0.4s, %1.8h, %2.8h" : "+w"(sums) : "w"(a), "w"(b));
+}
+
 }  // namespace oa::cpu::OA_ISA

@@ -9,7 +9,7 @@ inline constexpr bool kFusedMultiplyAdd = false;
 
 OA_INLINE Vec MulAdd(Vec a, Vec b, Vec c) { return a * b + c; }
 
-// Either operand may come back if one is NaN.
+// NaN if b is. If only a is, either may come back.
 OA_INLINE Vec Larger(Vec a, Vec b) { return a > b ? a : b; }
 
 OA_INLINE bool AnyLane(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }

@@ -57,6 +57,23 @@ OA_INLINE Vec InRegister(Vec x) {
   return x;
 }
 
+// While one of these lives, the thread's subnormal results become 0. On x86 each would cost over a hundred cycles.
+class FlushSubnormals {
+#if defined(__x86_64__)
+ public:
+  OA_INLINE FlushSubnormals() {
+    asm volatile("stmxcsr %0" : "=m"(saved_));
+    Set(saved_ | 0x8000);
+  }
+  OA_INLINE ~FlushSubnormals() { Set(saved_); }
+
+ private:
+  static OA_INLINE void Set(uint32_t control) { asm volatile("ldmxcsr %0" ::"m"(control) : "memory"); }
+
+  uint32_t saved_;
+#endif
+};
+
 #ifndef OA_SIMD_AVX512
 // These touch only the first `bytes`, fewer than a vector's. The rest load as zeros. AVX-512 has masks for this.
 OA_INLINE Vec LoadFewBytes(const void* from, int bytes) {
@@ -69,6 +86,10 @@ OA_INLINE void StoreFewBytes(void* to, Vec x, int bytes) { std::memcpy(to, &x, b
 #endif
 
 OA_INLINE Vec Splat(float x) { return x - Vec{}; }
+OA_INLINE Ints LaneNumbers() {
+  constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return Load<Ints>(kNumbers);
+}
 OA_INLINE Vec ToFloat(Ints x) { return __builtin_convertvector(x, Vec); }
 OA_INLINE Vec Abs(Vec x) { return Vec(Words(x) & 0x7fffffff); }
 OA_INLINE int PadToLanes(int count) { return (count + kLanes - 1) & -kLanes; }

@@ -1,0 +1,171 @@
+// A panel: a few vectors of a prefill tile's rows, from its queries, through one key tile after another, to its sums.
+#pragma once
+
+#include "cpu/kernels/prefill_products.h"
+
+namespace oa::cpu::OA_ISA {
+
+// Without a cap or a bias, a positive gain keeps the order of the products. They then serve as scores, and the gain
+// joins the exponential's change of base.
+OA_INLINE bool ProductsAreScores(const Scoring& scoring) {
+  return scoring.gain > 1e-30f && scoring.gain < 1e30f && !scoring.Caps() && !scoring.bias.data;
+}
+
+// What a panel's scores, and its rows' `max`, must be multiplied by.
+OA_INLINE float ScoreUnit(const Scoring& scoring) { return ProductsAreScores(scoring) ? scoring.gain : 1; }
+
+// Where a panel keeps its state, as [channel, row].
+struct PanelPlace {
+  int first_row;
+  int rows;  // whole vectors
+  float* queries;
+  float* values;
+};
+
+// A key tile's rows, packed or where they lie.
+struct TileOperands {
+  StridedRows keys, values;
+  int count;  // that may be read
+};
+
+// One panel against the keys of a tile that any of its rows can see.
+template <class Arithmetic, int Vectors>
+class Panel {
+ public:
+  static constexpr int kRows = Vectors * kLanes;
+
+  Panel(const Job& job, const KeyTile& tile, const TileOperands& operands, const PanelPlace& place)
+      : job_(job),
+        tile_(tile),
+        operands_(operands),
+        place_(place),
+        first_row_(place.first_row),
+        reach_(job.memory.panel_reaches[first_row_ / kPanelRows]) {
+    // Keys are taken in twos. One too many is masked like any other.
+    const int begin = tile.CountBefore(reach_.some.begin), end = tile.CountBefore(reach_.some.end);
+    first_key_ = Min(begin, operands.count - 2) & -Arithmetic::kKeyStep;
+    keys_ = begin < end ? RoundUp(end, 2) - first_key_ : 0;
+  }
+
+  void Attend(Prefetcher& prefetcher) const {
+    if (keys_ == 0) return;
+    MultiplyKeys(prefetcher);
+    if (!ProductsAreScores(job_.p.scoring)) Scale();
+    if (job_.p.scoring.bias.data) AddBias();
+    Hide();
+    Vec decay[Vectors];
+    Weigh(decay);
+    AddValues(decay, prefetcher);
+  }
+
+ private:
+  void MultiplyKeys(Prefetcher& prefetcher) const {
+    // The bias is needed next, and its rows lie far apart.
+    for (int row = 0; job_.p.scoring.bias.data && row < kRows; ++row) {
+      PrefetchRow(job_.BiasAt(first_row_ + row, tile_.position[first_key_]), RowBytes(job_.p.type, keys_));
+    }
+    const StridedRows keys = operands_.keys;
+    const int depth = CeilDiv(job_.p.head_size, Arithmetic::kPerWord);
+    Arithmetic::template Multiply<Vectors>({place_.queries, keys.data + first_key_ * keys.stride, depth, 1, keys.stride,
+                                            CountReadable(), job_.memory.scores},
+                                           prefetcher, StoreScores{});
+  }
+
+  int CountReadable() const { return Min(keys_, operands_.count - first_key_); }
+
+  void Scale() const {
+    float* scores = job_.memory.scores;
+    const float gain = job_.p.scoring.gain, cap = job_.p.scoring.cap;
+    for (int at = 0; at < keys_ * kRows; at += kLanes)
+      Store(scores + at, Score(gain, cap, Load(scores + at), VectorTanh{}));
+  }
+
+  void AddBias() const {
+    const int keys = Min(keys_, tile_.count - first_key_);
+    float* bias = job_.memory.bias;
+    for (int row = 0; row < kRows; row += kLanes) {
+      job_.LoadBias(first_row_ + row, kLanes, tile_, first_key_, keys);
+      for (int key = 0; key < keys; key += kLanes) {
+        float* scores = job_.memory.scores + key * kRows + row;
+        ForEachColumn(bias + key, kScoreStride, [=](int i, Vec column) OA_INLINE_LAMBDA {
+          Store(scores + i * kRows, Load(scores + i * kRows) + column);
+        });
+      }
+    }
+  }
+
+  // Most tiles lie in the keys that all the rows see.
+  void Hide() const {
+    const int *begin = job_.memory.begin + first_row_, *end = job_.memory.end + first_row_;
+    const int* position = tile_.position + first_key_;
+    float* scores = job_.memory.scores;
+    const auto hide = [&](int key) OA_INLINE_LAMBDA {
+      OA_UNROLL
+      for (int row = 0; row < kRows; row += kLanes) {
+        const Ints visible = position[key] >= Load<Ints>(begin + row) && position[key] < Load<Ints>(end + row);
+        float* at = scores + key * kRows + row;
+        Store(at, visible ? Load(at) : Splat(-kInfinity));
+      }
+    };
+    int low = 0;
+    for (; low < keys_ && position[low] < reach_.all.begin; ++low) hide(low);
+    for (int high = keys_ - 1; high >= low && position[high] >= reach_.all.end; --high) hide(high);
+    for (int row = 0; job_.has_gaps && row < kRows; ++row) {
+      job_.ForEachGap(first_row_ + row, position, keys_, [&](int key) { scores[key * kRows + row] = -kInfinity; });
+    }
+  }
+
+  // Turns scores into weights, and says by how much each row's earlier sums must shrink.
+  void Weigh(Vec* decay) const {
+    float *scores = job_.memory.scores, *row_max = job_.memory.sums.max + first_row_;
+    float* row_sum = job_.memory.sums.sum + first_row_;
+    const int keys = keys_;
+    const Vec unit = Splat(ScoreUnit(job_.p.scoring) * kLog2E);
+    Vec max[Vectors], pivot[Vectors], sum[Vectors] = {};
+    OA_UNROLL
+    for (int v = 0; v < Vectors; ++v) max[v] = Load(row_max + v * kLanes);
+    for (const float* at = scores; at < scores + keys * kRows; at += 2 * kRows) {
+      OA_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        max[v] = Larger(max[v], Larger(Load(at + v * kLanes), Load(at + kRows + v * kLanes)));
+      }
+    }
+    OA_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const Vec earlier = Load(row_max + v * kLanes);
+      if (Arithmetic::kSlack > 0 && !AnyLane((max[v] - earlier) * unit > Arithmetic::kSlack)) max[v] = earlier;
+      pivot[v] = Pivot(max[v]);
+      decay[v] = Exp2((earlier - pivot[v]) * unit);
+      Store(row_max + v * kLanes, max[v]);
+    }
+    for (int key = 0; key < keys; key += 2) {
+      OA_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        const float* at = scores + key * kRows + v * kLanes;
+        sum[v] = Arithmetic::StoreWeights(scores + key / Arithmetic::kPerWord * kRows + v * kLanes, kRows,
+                                          Arithmetic::Weight((Load(at) - pivot[v]) * unit),
+                                          Arithmetic::Weight((Load(at + kRows) - pivot[v]) * unit), sum[v]);
+      }
+    }
+    OA_UNROLL
+    for (int v = 0; v < Vectors; ++v) Store(row_sum + v * kLanes, MulAdd(Load(row_sum + v * kLanes), decay[v], sum[v]));
+  }
+
+  void AddValues(const Vec* decay, Prefetcher& prefetcher) const {
+    Arithmetic::template Multiply<Vectors>(
+        Arithmetic::template ValueProduct<Vectors>(job_.memory.scores, operands_.values, first_key_, CountReadable(),
+                                                   job_.p.value_head_size, place_.values),
+        prefetcher, AddToValues{decay});
+  }
+
+  const Job& job_;
+  const KeyTile& tile_;
+  const TileOperands& operands_;
+  const PanelPlace place_;
+  const int first_row_;
+  const Reach reach_;
+  int first_key_;
+  int keys_;
+};
+
+}  // namespace oa::cpu::OA_ISA
