@@ -12,7 +12,7 @@ from benchmarks import pages, report
 from benchmarks.cpu import rows as cpu
 from benchmarks.gpu import rows as gpu
 from benchmarks.models import rows as models
-from benchmarks.rows import TITLES, ModelCall, Record, Row, Settings
+from benchmarks.rows import TITLES, Generation, ModelCall, Record, Row, Settings
 from benchmarks.worker import Worker
 from ort_attention.bench import machine
 
@@ -28,6 +28,7 @@ EXAMPLES = """examples:
 ROWS = {"cpu": cpu.ROWS + models.CPU_ROWS, "cuda": gpu.ROWS + models.GPU_ROWS}
 MEANS = {"cpu": cpu.MEANS + models.CPU_MEANS, "cuda": gpu.MEANS}
 KERNELS = {"cpu": "benchmarks.cpu.measure", "cuda": "benchmarks.gpu.measure"}
+MODELS: dict[type, str] = {ModelCall: "benchmarks.models.measure", Generation: "benchmarks.models.generators"}
 
 
 def _variant(text: str) -> tuple[str, dict[str, str]]:
@@ -53,7 +54,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--list", action="store_true", help="name the chosen rows and their groups, and measure nothing")
     add("--groups", nargs="+", metavar="GROUP", help="only these groups")
     add("--rows", nargs="+", default=[""], metavar="TEXT", help="only rows whose name contains one of these")
-    add("--models", type=Path, metavar="FOLDER", help="what benchmarks.models.files made; without it, only kernels")
+    add(
+        "--models",
+        type=Path,
+        metavar="FOLDER",
+        help="what benchmarks.models.files and .exports made; else only kernels",
+    )
     add("--types", nargs="+", choices=("float16", "bfloat16"), default=["float16"], help="on a GPU")
     add("--threads", type=int, default=machine.cores(), help="on the CPU; default: one a core")
     add("--seconds", type=float, default=0.5, help="for each contender, but a GPU's kernels, which replay nine times")
@@ -76,7 +82,7 @@ def _chosen_rows(arguments: argparse.Namespace) -> list[Row]:
         if row.group in (arguments.groups or [row.group])
         and any(text in row.name for text in arguments.rows)
         and (row.threads or 1) <= machine.cores()
-        and (arguments.models or arguments.list or not isinstance(row.shape, ModelCall))
+        and (arguments.models or arguments.list or type(row.shape) not in MODELS)
     ]
 
 
@@ -103,7 +109,7 @@ def _measure(rows: list[Row], arguments: argparse.Namespace) -> Record:
         print(dtype)
         for row in (row for row in rows if not row.dtype or dtype == types[0]):
             settings = _settings(row, dtype, arguments)
-            module = "benchmarks.models.measure" if isinstance(row.shape, ModelCall) else KERNELS[device]
+            module = MODELS.get(type(row.shape), KERNELS[device])
             try:
                 results = worker.call(module, "measure_row", row, settings)
             except Exception as error:

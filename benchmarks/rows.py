@@ -18,6 +18,8 @@ TITLES = {
     "optimised": "optimizer",  # what onnxruntime.transformers.optimizer makes of it
     "packed": "packed",  # that, in its packing mode
     "best": "ORT's best",  # the fastest of those three
+    "builder": "builder",  # the model that onnxruntime-genai's builder makes of the same weights
+    "rebuilt": "builder, fused",
     "loop": "a loop",  # the optimizer's file, on one text at a time
     "skipping": "skipping",  # ours, fused with --skip-padding
     "ort": "ORT",  # its com.microsoft operator
@@ -73,10 +75,26 @@ class ModelCall:
 
 
 @dataclass(frozen=True)
+class Generation:
+    """A phase of a decoder, or an encoder-decoder from end to end. Models are folders, or presets of models/."""
+
+    model: str
+    tokens: int  # of the prompt; 0 for 30 s of audio
+    phase: str = "run"  # or "prefill" or "decode"
+    builder: str = ""
+    answer: int = 0  # the tokens that an encoder-decoder makes
+
+    def sizes(self) -> str:
+        if self.answer:
+            return f"{f'{self.tokens} tokens' if self.tokens else '30 s'} to {self.answer} tokens"
+        return f"{'prefill of' if self.phase == 'prefill' else 'step after'} {self.tokens:,}"
+
+
+@dataclass(frozen=True)
 class Row:
     group: str
     label: str
-    shape: Shape | ModelCall
+    shape: Shape | ModelCall | Generation
     goals: tuple[Goal, ...]
     plain: Shape | ModelCall | None = None
     plain_scale: float = 1.0  # brings the plain twin's time to the same number of visible scores

@@ -1,1 +1,1 @@
-"""The rows of whole encoders, and their contenders."""
+"""The rows of whole models, and their contenders."""

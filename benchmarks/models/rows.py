@@ -1,8 +1,8 @@
-"""Whole encoders, with their targets."""
+"""Whole models, with their targets."""
 
 from __future__ import annotations
 
-from benchmarks.rows import Goal, Mean, ModelCall, Row
+from benchmarks.rows import Generation, Goal, Mean, ModelCall, Row
 
 _ORT = Goal("original"), Goal("optimised")
 # A full batch pays at most 3% for a file that can skip padding.
@@ -21,6 +21,20 @@ def _full(name: str, batch: int, tokens: int) -> Row:
     return Row("full", name, ModelCall(name, batch, tokens), goals)
 
 
+def _decoder(name: str, builder: str, targets: dict[int, tuple[float, float]], dtype: str | None = None) -> list[Row]:
+    """`targets` are for prefill and a step, by the prompt's length. The builder's model, fused, has the same."""
+    return [
+        Row("decoders", name, Generation(name, tokens, phase, builder), goals, dtype=dtype)
+        for tokens, pair in targets.items()
+        for phase, target in zip(("prefill", "decode"), pair, strict=True)
+        for goals in [(Goal("builder", target), Goal("builder", target, subject="rebuilt"))]
+    ]
+
+
+def _seq2seq(name: str, tokens: int, target: float, dtype: str | None = None) -> Row:
+    return Row("seq2seq", name, Generation(name, tokens, answer=100), (Goal("original", target),), dtype=dtype)
+
+
 CPU_ROWS = [
     *(_ragged("MiniLM", 16, 256, real) for real in (0.05, 0.1, 0.3, 0.6)),
     *(_ragged(name, 16, 256, 0.3) for name in ("MiniLM-int8", "reranker")),
@@ -31,9 +45,14 @@ CPU_ROWS = [
     _full("ViT-base", 2, 0),
     _full("ModernBERT", 1, 512),
     Row("long", "ModernBERT", ModelCall("ModernBERT", 1, 8192), (*_ORT, Goal("best", 3))),
+    *_decoder("SmolLM2", "SmolLM2-builder", {256: (1, 1), 4096: (1.3, 1.2)}),
+    *_decoder("SmolLM2-int4", "SmolLM2-int4-builder", {256: (1, 1), 4096: (1.3, 1.4)}),
+    *(_seq2seq(name, 0, 1.3) for name in ("whisper-tiny", "whisper-small")),
+    _seq2seq("flan-t5-small", 512, 1.3),
 ]
 
 _ON_CUDA = *_ORT, Goal("packed")
+_QWEN3 = dict.fromkeys((256, 4096), (1.25, 1.15))
 _THIRD = ModelCall("BERT-base", 64, 256, 1 / 3)
 _LEFT = ModelCall("BERT-base", 64, 256, 1 / 3, left=True)
 
@@ -55,4 +74,8 @@ GPU_ROWS = [
     _on_cuda("ragged", ModelCall("ModernBERT", 64, 256, 1 / 3), Goal("best", 1.0)),
     _on_cuda("long", ModelCall("ModernBERT", 1, 8192), Goal("best", 5)),
     _on_cuda("long", ModelCall("T5-encoder", 1, 4096), Goal("best", 2)),
+    *_decoder("Qwen3", "Qwen3-builder", _QWEN3, "float16"),
+    *_decoder("Qwen3-dynamo", "Qwen3-builder", _QWEN3, "float16"),
+    *_decoder("llama-3-8b", "", {8192: (1, 1)}, "float16"),
+    _seq2seq("whisper-small-fp16", 0, 2, "float16"),
 ]

@@ -15,6 +15,7 @@ from ort_attention.bench.batches import Batch
 from ort_attention.bench.timing import Timing, seconds_of, take_turns
 from ort_attention.errors import MismatchError, describe_error
 from ort_attention.generation import Generator
+from ort_attention.generation.decoder import Cache
 from ort_attention.runtime import sessions
 from ort_attention.runtime.binding import bind
 from ort_attention.runtime.values import to_array, to_value
@@ -64,22 +65,33 @@ def whole_model(model: ir.Model, signature: Signature, device: str, threads: int
     return trial
 
 
-def decoder(model: ir.Model, device: str, threads: int, longest: int) -> Trial:
-    """One prompt and then some steps, as `generate` runs them."""
-    generator = Generator(model, capacity=longest + DECODE_STEPS, chunk=longest, device=device, threads=threads)
+def decoder(
+    model: ir.Model,
+    device: str,
+    threads: int,
+    longest: int,
+    *,
+    cache: Cache | None = None,
+    steps: int = DECODE_STEPS,
+    vocabulary: int | None = None,
+    greedy: bool = False,
+) -> Trial:
+    """One prompt and then some steps, as `generate` runs them. With `greedy`, the likeliest tokens are an answer."""
+    generator = Generator(model, capacity=longest + steps, chunk=longest, device=device, threads=threads, cache=cache)
     ids = Signature(model).find(Role.TOKENS)
-    vocabulary = (ids and table_rows(ids.value)) or 2
+    vocabulary = vocabulary or (ids and table_rows(ids.value)) or 2
 
     def trial(batches: Sequence[Batch]) -> Run:
         tokens = batches[0].width
-        text = np.random.default_rng(0).integers(vocabulary, size=tokens + DECODE_STEPS)
+        text = np.random.default_rng(0).integers(vocabulary, size=tokens + steps)
         calls = [partial(generator.prefill, text[:tokens]), *(partial(generator.step, t) for t in text[tokens:])]
 
         def again() -> Samples:
             times = list(map(seconds_of, calls))
             return {"prefill": times[:1], "decode": times[1:]}
 
-        return Run([({"logits": np.stack([call() for call in calls])}, [])], again)
+        logits = np.stack([call() for call in calls])
+        return Run([({"logits": logits} | ({"tokens": logits.argmax(axis=1)} if greedy else {}), [])], again)
 
     return trial
 
