@@ -95,7 +95,7 @@ def _encoder_decoder(call: Generation, settings: Settings, work: Path) -> Measur
         def generate() -> list[np.ndarray]:
             logits = [generator.prefill(prompt, inputs)]
             while len(logits) < call.answer:
-                logits.append(generator.step(logits[-1].argmax()))
+                logits.append(generator.step(int(logits[-1].argmax())))
             return logits
 
         def trial(_: Sequence[Batch]) -> trials.Run:

@@ -11,6 +11,7 @@ from ort_attention.cli.writing import Rewritten, write_all
 from ort_attention.files import load_model
 from ort_attention.files.folders import pair_models
 from ort_attention.graph.operators import our_nodes
+from ort_attention.passes.unfuse.linear import linear_nodes
 from ort_attention.unfuse import unfuse_model
 from ort_attention.verification import Verification
 
@@ -32,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
         given = options.inputs_for_each(args.inputs, originals)
         for (source, target), original, inputs in zip(pairs, originals, given, strict=True):
             model = original
-            if count := len(our_nodes(original)):
+            if count := len(our_nodes(original) + linear_nodes(original)):
                 progress(f"{source.name}: expanding")
                 unfuse_model(model := original.clone())
             verification = verify_rewrite(

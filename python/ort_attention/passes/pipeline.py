@@ -18,6 +18,7 @@ from ort_attention.passes.attention.fuser import fuse_graph
 from ort_attention.passes.block import fuse_blocks
 from ort_attention.passes.cache.in_place import judge_in_place
 from ort_attention.passes.cache.static import static_graph
+from ort_attention.passes.linear import fuse_linear_attention
 from ort_attention.passes.optimised import respell_optimised
 from ort_attention.passes.options import Options
 from ort_attention.passes.padding import blind_rows_matter, skip_padding
@@ -63,6 +64,7 @@ def fuse_attention(model: ir.Model, options: Options) -> list[Layer | Change]:
 PASSES: tuple[Pass, ...] = (
     simplify,
     respell_optimised,
+    fuse_linear_attention,
     fuse_attention,
     fuse_blocks,
     skip_padding,

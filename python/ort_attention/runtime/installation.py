@@ -40,6 +40,15 @@ def version_of(module: ModuleType) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", module.__version__)[:2]))
 
 
+def has_kernel(domain: str, operator: str) -> bool:
+    """Whether the installed ONNX Runtime, if there is one, can run an operator."""
+    try:
+        kernels = onnxruntime().capi.onnxruntime_pybind11_state.get_all_opkernel_def()
+    except InputError:
+        return False
+    return any((kernel.domain, kernel.op_name) == (domain, operator) for kernel in kernels)
+
+
 def import_problem(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name == "onnxruntime":
         return f"ONNX Runtime is not installed; run {_INSTALL}"

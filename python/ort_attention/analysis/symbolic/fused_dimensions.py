@@ -96,6 +96,13 @@ def _grouped_attention(graph: Learner, node: ir.Node) -> list[Shape]:
     return result
 
 
+def _linear_attention(graph: Learner, node: ir.Node) -> list[Shape]:
+    heads, kv_heads = attribute(node, "q_num_heads"), attribute(node, "kv_num_heads")
+    query, _, value = map(graph.dims, operands(node)[:3])
+    width = graph.algebra.floor(value[2], kv_heads) * max(heads, kv_heads)
+    return [(*query[:2], width), *filter(None, [_given(graph, node, 3)])]
+
+
 def _rotary(graph: Learner, node: ir.Node) -> list[Shape]:
     dims = first(graph, node)
     rows = _given(graph, node, 1 if node.domain else 3)
@@ -154,5 +161,6 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(_microsoft("EmbedLayerNormalization", "QEmbedLayerNormalization"), _embedding),
     f"{MICROSOFT}.GatherBlockQuantized": _quantised_gather,
     f"{MICROSOFT}.MultiHeadAttention": _multi_head_attention,
+    **dict.fromkeys(["LinearAttention", *_microsoft("LinearAttention")], _linear_attention),
     "Attention": _standard_attention,
 }

@@ -19,6 +19,7 @@ _NAMESAKES = {
     "RotaryEmbedding": (4, 1),
     "SparseAttention": (11, 3),
 }
+_OTHERS = ("LinearAttention", "MultiHeadAttention", *OWN_NODES)  # other passes see to these
 _ONLY_OURS = {
     "left_window_size",
     "right_window_size",
@@ -91,7 +92,7 @@ def move_contrib_nodes(model: ir.Model) -> list[Layer]:
     layers, build, count = [], Builder.of(model), len(list(model.graph.all_nodes()))
     for node in list(model.graph.all_nodes()):
         is_ours_to_judge = node.op_type in _NAMESAKES or node.op_type.endswith("Attention")
-        if node.domain != MICROSOFT or not is_ours_to_judge or node.op_type in ("MultiHeadAttention", *OWN_NODES):
+        if node.domain != MICROSOFT or not is_ours_to_judge or node.op_type in _OTHERS:
             continue
         try:
             _check(node)

@@ -14,6 +14,7 @@ from ort_attention.graph.reading import inline_functions, tidy
 from ort_attention.graph.stamp import check_opset, remove_stamp
 from ort_attention.passes.unfuse.attention import expand_contiguous, expand_paged, expand_varlen
 from ort_attention.passes.unfuse.caches import FLOAT8_TYPES, cache_type
+from ort_attention.passes.unfuse.linear import expand_linear, linear_nodes
 from ort_attention.passes.unfuse.rotary import expand_rotary
 from ort_attention.passes.unfuse.rowwise import expand_activation, expand_norm
 from ort_attention.passes.unfuse.terms import Expansion, Term
@@ -46,6 +47,8 @@ def unfuse_model(model: ir.Model) -> None:
         for node in our_nodes(model):
             _expand(node, build)
         tidy(model)
+    if linear_nodes(model):
+        expand_linear(model)
     model.opset_imports.pop(DOMAIN, None)
     remove_stamp(model)
 
