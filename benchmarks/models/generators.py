@@ -28,7 +28,7 @@ from ort_attention.generation.seq2seq import find_parts
 from ort_attention.generation.text import start_tokens
 from ort_attention.verification.limits import Limit, default_tolerance, precisions
 
-_STEPS = 64  # after a decoder's prompt
+_STEPS = 32  # after a decoder's prompt
 _VOCABULARY = 30000  # of the made-up prompts; every model's is larger
 _FRAMES = 3000  # 30 s of audio
 _RANDOM_LAYERS = 8

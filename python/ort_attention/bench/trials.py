@@ -25,6 +25,7 @@ from ort_attention.verification.readers import table_rows
 DECODE_STEPS = 16
 _ROUNDS = 3
 _PATIENCE = 80  # a comparison that has taken this many times `seconds` gets no further round
+_LONG_SECONDS = 20
 _SPIN_DOWN_SECONDS = 0.05  # the other session's threads keep spinning for a moment after its run
 
 Samples = dict[str, list[float]]  # seconds, by phase
@@ -36,6 +37,7 @@ class Run:
 
     answers: list[tuple[Arrays, list[np.ndarray]]]  # for each batch, the outputs and the masks of its real tokens
     again: Callable[[], Samples]
+    first: Samples | None = None  # of the run that gave the answers
 
 
 Trial = Callable[[Sequence[Batch]], Run]
@@ -86,12 +88,14 @@ def decoder(
         text = np.random.default_rng(0).integers(vocabulary, size=tokens + steps)
         calls = [partial(generator.prefill, text[:tokens]), *(partial(generator.step, t) for t in text[tokens:])]
 
-        def again() -> Samples:
-            times = list(map(seconds_of, calls))
+        def run(keep: Callable[[np.ndarray], object] = lambda _: None) -> Samples:
+            times = [seconds_of(lambda call=call: keep(call())) for call in calls]  # type: ignore[misc]
             return {"prefill": times[:1], "decode": times[1:]}
 
-        logits = np.stack([call() for call in calls])
-        return Run([({"logits": logits} | ({"tokens": logits.argmax(axis=1)} if greedy else {}), [])], again)
+        logits: list[np.ndarray] = []
+        first = run(logits.append)
+        answers = {"logits": np.stack(logits)} | ({"tokens": np.argmax(logits, axis=1)} if greedy else {})
+        return Run([(answers, [])], run, first)
 
     return trial
 
@@ -123,7 +127,10 @@ def compare(
                 raise
             absent[name] = describe_error(error)
     contenders = {name: run.again for name, run in runs.items()}
-    turns = take_turns(contenders, seconds, rounds=_ROUNDS, pause=_SPIN_DOWN_SECONDS, patience=_PATIENCE * seconds)
+    turns, patience = {name: [run.first] for name, run in runs.items() if run.first}, _PATIENCE * seconds
+    # A prompt this long is not run again: what a first call costs is lost in it.
+    if len(turns) < len(runs) or sum(first["prefill"][0] for (first,) in turns.values()) < max(patience, _LONG_SECONDS):
+        turns = take_turns(contenders, seconds, rounds=_ROUNDS, pause=_SPIN_DOWN_SECONDS, patience=patience)
     timings = {
         name: {phase: Timing.of([x for each in samples for x in each[phase]]) for phase in samples[0]}
         for name, samples in turns.items()
