@@ -89,6 +89,8 @@ ARCHITECTURES = {
         "sew-d": ("sew-d", ENCODER, {"conv_dim": [16] * 13}),
         "ast": ("audio-spectrogram-transformer", ENCODER, {"max_length": 64, "num_mel_bins": 32}),
         "bart": ("bart", TRANSLATOR, SEQ2SEQ),
+        "marian": ("marian", TRANSLATOR, SEQ2SEQ | {"decoder_start_token_id": 0, "decoder_vocab_size": 96}),
+        "m2m_100": ("m2m_100", TRANSLATOR, SEQ2SEQ),
         "t5": ("t5", TRANSLATOR, {"d_kv": 16, "d_ff": 96, "num_decoder_layers": 2, "decoder_start_token_id": 0}),
     },
     "dynamo": {

@@ -1,12 +1,7 @@
-"""Three pretrained models with inputs of realistic sizes. Run as a program, it times them before and after fusing.
+"""Three pretrained models with inputs of realistic sizes."""
 
-python -m tests.rewrite.pretrained FOLDER   # exports what FOLDER lacks, which needs optimum-onnx
-"""
-
-import statistics
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -91,21 +86,3 @@ def checked_sessions(folder, file):
         )
         assert_same_on_real_tokens(expected, actual, None, 1e-4)
     return sessions
-
-
-def main():
-    for file in sys.argv[2:] or MODELS:
-        sessions = checked_sessions(Path(sys.argv[1]), file)
-        for name, feeds in MODELS[file][1]().items():
-            times, end = ([], []), time.perf_counter() + 2
-            while time.perf_counter() < end or len(times[0]) < 5:
-                for session, samples in zip(sessions, times, strict=True):
-                    start = time.perf_counter()
-                    session.run(None, feeds)
-                    samples.append(1000 * (time.perf_counter() - start))
-            before, after = map(statistics.median, times)
-            print(f"| {file} | {name} | {before:.1f} | {after:.1f} | {before / after:.2f}x |", flush=True)
-
-
-if __name__ == "__main__":
-    main()

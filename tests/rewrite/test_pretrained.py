@@ -26,3 +26,6 @@ def test_an_architecture_fuses_and_agrees(path):
     assert fused.report.fused
     assert not fused.report.left
     assert fused.verification.checks
+    if path.name == "decoder_model_merged.onnx":
+        static = ort_attention.fuse(fused.model, static_cache=True, require_verified=True).model
+        assert not any(node.op_type == "If" for node in static.graph)
