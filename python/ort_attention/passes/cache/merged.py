@@ -29,7 +29,6 @@ from ort_attention.passes.attention.writing.lengths import Lengths, on_device
 from ort_attention.passes.cache.first_call import FirstCall, appends
 from ort_attention.passes.report import Refusal
 
-_HINT = "fuse the decoders that were exported separately"
 _ANY_KEY = 1 << 29
 _PROJECTED_ROWS = "projected_encoder_rows"
 
@@ -38,7 +37,10 @@ def remove_branches(model: ir.Model) -> None:
     """After a Refusal, the model is spoilt."""
     for node in [node for node in model.graph if op(node) == "If"]:
         if len(continuing := [branch for branch in subgraphs(node) if any(map(appends, branch))]) == 1:
-            _Joiner(model, node, continuing[0]).run()
+            try:
+                _Joiner(model, node, continuing[0]).run()
+            except Refusal as refusal:
+                raise Refusal(f"{refusal.reason}; fuse the decoders that were exported separately") from refusal
             tidy(model)
 
 
@@ -84,11 +86,11 @@ class _Joiner:
         numbers = FirstCall(self.survey, self.first, self.later)
         for index, (first, later) in enumerate(zip(self.first_results, self.results, strict=True)):
             if index not in self.empty and numbers[self._unpadded(first, later)] != numbers[later]:
-                raise Refusal(f"its two branches are not shown to give the same '{self.names[index]}'", _HINT)
+                raise Refusal(f"its two branches are not shown to give the same '{self.names[index]}'")
         twins: dict[int, ir.Node] = {}
         for node in filter(is_our_attention, self.first):
             if attribute(twins.setdefault(numbers[node.outputs[0]], node), "causal", 1) != attribute(node, "causal", 1):
-                raise Refusal(f"node '{node_name(node)}' differs from another only in being causal", _HINT)
+                raise Refusal(f"node '{node_name(node)}' differs from another only in being causal")
         for node in filter(is_our_attention, self.later):
             twin = twins.get(numbers[node.outputs[0]], node)
             if attribute(node, "causal", 1) != attribute(twin, "causal", 1):
@@ -117,7 +119,7 @@ class _Joiner:
         """A branch that was traced with one token may have no mask."""
         inputs = named_inputs(node)
         if attribute(node, "causal", 1) or "key_ends" in inputs:
-            raise Refusal(f"node '{node_name(node)}' has another mask than its twin in the first call", _HINT)
+            raise Refusal(f"node '{node_name(node)}' has another mask than its twin in the first call")
         build, tokens = self.build, self._size(self.survey.dims(inputs["query"])[1], inputs["query"])
         end = build("Add", self._choose(tokens, build("Add", tokens, [_ANY_KEY])), [1])
         ends = build("Range", *(build("Gather", each, 0) for each in (build("Sub", end, tokens), end)), 1)
@@ -131,7 +133,7 @@ class _Joiner:
         _, heads, _, size = self.survey.dims(value)
         source = named_inputs(node).get(("", "key", "value", "")[value.index() or 0])
         if source is None or not isinstance(size, int) or not isinstance(heads, int):
-            raise Refusal(f"only the first call gives an output of node '{node_name(node)}'", _HINT)
+            raise Refusal(f"only the first call gives an output of node '{node_name(node)}'")
         return self.build.transpose(self.build("Reshape", source, [0, 0, heads, size]), (0, 2, 1, 3))
 
     def _starve_later(self, values: list[ir.Value], lengths: set[Dim]) -> None:
@@ -140,7 +142,7 @@ class _Joiner:
         for node in dict.fromkeys(node for value in values if (node := value.producer()) in first):
             assert node is not None
             if is_our_attention(node):
-                raise Refusal(f"the keys that it stores depend on the attention of '{node_name(node)}'", _HINT)
+                raise Refusal(f"the keys that it stores depend on the attention of '{node_name(node)}'")
             for value in node.outputs:
                 if constant_of(value) is None:
                     value.shape = None  # the memory planner trusts names
@@ -160,7 +162,7 @@ class _Joiner:
         at_first, later = (survey.vector(each["total_sequence_length"])[0] for each in (given, inputs))
         lasts = [survey.element(each["seqlens_k"], entry) for each in (given, inputs)]
         if at_first != rows or lasts != [at_first - 1, later - 1]:
-            raise Refusal(f"node '{node_name(node)}' does not attend to all of the encoder's tokens", _HINT)
+            raise Refusal(f"node '{node_name(node)}' does not attend to all of the encoder's tokens")
         total = self._choose(self._size(rows, given["key"]), self._size(later, inputs["total_sequence_length"]))
         set_input(node, "key", given["key"])
         set_input(node, "value", given["value"])
