@@ -9,6 +9,8 @@ from unittest import mock
 
 import numpy as np
 
+from benchmarks.cpu.masks import MaskedWorkload
+from benchmarks.masks import Masked
 from benchmarks.report import timed
 from benchmarks.rows import Record, Results, Row, Settings
 from ort_attention.bench import machine, operators
@@ -51,6 +53,12 @@ def _variant(environment: Mapping[str, str], workload: Workload, threads: int) -
         return operators.ours(workload, threads)
 
 
+def _twin(row: Row, _: Workload, threads: int) -> Sampler:
+    assert isinstance(row.plain, Shape)
+    sample = operators.ours(Workload(row.plain), threads)
+    return lambda: sample() * row.plain_scale
+
+
 _PEERS: dict[str, operators.Contender] = {
     **operators.PEERS,
     "torch": _torch,
@@ -65,7 +73,10 @@ def measure_row(row: Row, settings: Settings) -> Results:
     peers.update((name, partial(_variant, environment)) for name, environment in settings.variants.items())
     # Unlike ONNX Runtime's, these libraries' threads go on spinning after a call.
     pause = 0.05 * bool({"torch", "openvino"} & set(peers))
-    result = operators.measure(row.shape, settings.threads, peers, settings.seconds, pause)
+    if row.plain and "plain" in peers:
+        peers["plain"] = partial(_twin, row)
+    kind = MaskedWorkload if isinstance(row.shape, Masked) else Workload
+    result = operators.measure(row.shape, settings.threads, peers, settings.seconds, pause, kind)
     failures = {name: {"failure": reason} for name, reason in result.absent.items()}
     return {name: timed(timing) for name, timing in result.timings.items()} | failures
 

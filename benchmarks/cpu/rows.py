@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from benchmarks.masks import mask_rows
 from benchmarks.rows import Goal, Mean, Row
 from ort_attention.bench.shapes import Shape
 from ort_attention.bench.table import GROUPS
@@ -40,6 +41,7 @@ ROWS = [
     *_rows("types", *[{"plain": 1.6}] * 3),
     *_rows("caches", {"plain": 2.5}, {"plain": 2.5}, {"plain": None}, {"plain": 1 / 1.1}, {"plain": 1 / 1.1}),
     *_rows("neighbours", *[_LONG_PREFILL] * 4, *[_LONG_DECODE] * 4),
+    *mask_rows(4096, 1024),
     _scaling(GROUPS["prefill"][1], 12),
     *(_scaling(shape, 10) for shape in GROUPS["noncausal"][:3]),
 ]

@@ -24,6 +24,35 @@ STREAM_CASES = [
 ]
 
 
+def encoder(name, **options):
+    return Attention(name, **{"causal": False, "cache": "none", "heads": 2, "kv_heads": 2} | options)
+
+
+# Prefill reads float32 keys and values where they lie, and takes a short way through some biases.
+PREFILL_CASES = [
+    *(encoder(f"last_of_{keys}_keys_ends_the_tensor", new=20, new_keys=keys) for keys in (1, 2, 3, 5, 7, 9, 13, 129)),
+    encoder("values_whole_pages_apart", new=140, heads=16, kv_heads=16),
+    encoder("odd_value_channels", new=33, head_size=24, value_head_size=7),
+    encoder("runs_of_short_tasks", new=19, past=(0,) * 9, heads=12, kv_heads=12, head_size=32, qkv_bias=True),
+    encoder("relative_bias_by_vectors", new=75, bias="relative", mask="holes"),
+    encoder("bias_for_each_key", new=75, bias="random", bias_broadcast="q", softcap=3.0),
+    encoder("negative_scale", new=40, scale=-0.2),
+]
+
+
+@on(CPU_TARGETS)
+@pytest.mark.parametrize("case", PREFILL_CASES, ids=lambda case: case.name)
+def test_short_ways_through_prefill(case, target):
+    target.check(*prepared(case, target.dtype), label=case.name)
+
+
+def test_the_calling_thread_keeps_its_subnormals():
+    chain = graphs.fused(Workload(Shape.parse("s40 h2 d32")), 1, DOMAIN)
+    chain.start(1)
+    chain.run()
+    assert np.float32(2**-126) / np.float32(4) > 0
+
+
 @on(CPU_TARGETS)
 @pytest.mark.parametrize("case", STREAM_CASES, ids=lambda case: case.name)
 def test_streams_visit_each_key_once(case, target):

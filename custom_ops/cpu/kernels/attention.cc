@@ -49,7 +49,7 @@ size_t LayOutWorkspace(const AttentionProblem& p, const Schedule& schedule, char
   carver.Take(memory.begin, rows);
   carver.Take(memory.end, rows);
   carver.Take(memory.bias_rows, rows);
-  carver.Take(memory.panel_reaches, CeilDiv(rows, kPanelRows));
+  carver.Take(memory.panel_reaches, CeilDiv(rows, kNarrowPanelRows));
   carver.Take(memory.queries, Max(schedule.max_decode_rows, kLanes) * PadToLanes(p.head_size));
   carver.Take(memory.sums.max, rows);
   carver.Take(memory.sums.sum, rows);

@@ -11,6 +11,8 @@ namespace oa::cpu::OA_ISA {
 // A prefill tile is cut into panels of this many vectors of query rows: as many as the registers can hold sums for.
 inline constexpr int kPanelVectors = kRegisters / 8;
 inline constexpr int kPanelRows = kPanelVectors * kLanes;
+// Under a narrow mask, fewer rows waste less on each other's keys.
+inline constexpr int kNarrowPanelRows = Min(kPanelRows, 32);
 
 inline constexpr int kScoreStride = kMaxTileKeys + 16;  // not a power of two, to spread over the cache's sets
 
@@ -36,7 +38,7 @@ struct Workspace {
   int* begin;  // the row's Reach::some
   int* end;
   BiasRow* bias_rows;
-  Reach* panel_reaches;  // of each kPanelRows rows together
+  Reach* panel_reaches;  // of each kNarrowPanelRows rows together
 
   float* queries;  // [row, padded channel]: PrepareQueries of a decode tile, or of one vector of a panel's rows
   Sums sums;

@@ -29,9 +29,10 @@ struct MatrixArithmetic : PackedPairs, OnVectors<MatrixArithmetic> {
       OA_UNROLL
       for (int c = 0; c < Pairs; ++c) {
         // Past an odd depth, keys are padded with zeros. Values are not.
-        columns[c] = Finish::kAlongChannels
-                         ? vcombine_f32(vld1_f32(scalars + 2 * c * stride), vld1_f32(scalars + (2 * c + 1) * stride))
-                         : ZipLow(Load(scalars + 2 * c), two_words ? Load(scalars + stride + 2 * c) : Vec{});
+        columns[c] =
+            Finish::kAlongChannels
+                ? Vec(vcombine_f32(vld1_f32(scalars + 2 * c * stride), vld1_f32(scalars + (2 * c + 1) * stride)))
+                : ZipLow(Load(scalars + 2 * c), two_words ? Load(scalars + stride + 2 * c) : Vec{});
       }
       OA_UNROLL
       for (int v = 0; v < Vectors; ++v) {

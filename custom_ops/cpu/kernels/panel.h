@@ -20,6 +20,7 @@ struct PanelPlace {
   int rows;  // whole vectors
   float* queries;
   float* values;
+  Reach reach;
 };
 
 // A key tile's rows, packed or where they lie.
@@ -28,6 +29,40 @@ struct TileOperands {
   int count;  // that may be read
 };
 
+// One vector of a panel's rows: their scores, once these are multiplied by `gain`.
+struct ScoreColumns {
+  float* first;
+  int64_t stride;
+  float gain;
+
+  OA_INLINE void Add(int key, Vec bias) const {
+    Store(first + key * stride, MulAdd(Load(first + key * stride), Splat(gain), bias));
+  }
+};
+
+// For keys [first, first + count) of a tile, and the vector of rows from `row` on.
+inline void AddBias(const Job& job, int row, const KeyTile& tile, int first, int count, ScoreColumns scores) {
+  // Neighbouring rows of a bias for each key are the same, and those of a relative bias start one element earlier.
+  const BiasRow* rows = job.memory.bias_rows + row;
+  const int64_t step = rows[1].offset - rows[0].offset;
+  bool even = (step == 0 || step == -1) && !rows[0].scattered;
+  for (int i = 2; even && i < kLanes; ++i) even = rows[i].offset == rows[0].offset + i * step;
+  if (even) {
+    const char* last_row = job.BiasAt(row + kLanes - 1, 0);
+    const int* position = tile.position + first;
+    return WithDataFormat(job.p.type, [&](auto format) OA_INLINE_LAMBDA {
+      using F = decltype(format);
+      for (int key = 0; step == 0 && key < count; ++key) scores.Add(key, Splat(ReadOne<F>(last_row, position[key])));
+      for (int key = 0; step != 0 && key < count; ++key) scores.Add(key, Reverse(Read<F>(last_row, position[key])));
+    });
+  }
+  job.LoadBias(row, kLanes, tile, first, count);
+  for (int key = 0; key < count; key += kLanes) {
+    ForEachColumn(job.memory.bias + key, kScoreStride,
+                  [=](int i, Vec column) OA_INLINE_LAMBDA { scores.Add(key + i, column); });
+  }
+}
+
 // One panel against the keys of a tile that any of its rows can see.
 template <class Arithmetic, int Vectors>
 class Panel {
@@ -35,12 +70,7 @@ class Panel {
   static constexpr int kRows = Vectors * kLanes;
 
   Panel(const Job& job, const KeyTile& tile, const TileOperands& operands, const PanelPlace& place)
-      : job_(job),
-        tile_(tile),
-        operands_(operands),
-        place_(place),
-        first_row_(place.first_row),
-        reach_(job.memory.panel_reaches[first_row_ / kPanelRows]) {
+      : job_(job), tile_(tile), operands_(operands), place_(place), first_row_(place.first_row), reach_(place.reach) {
     // Keys are taken in twos. One too many is masked like any other.
     const int begin = tile.CountBefore(reach_.some.begin), end = tile.CountBefore(reach_.some.end);
     first_key_ = Min(begin, operands.count - 2) & -Arithmetic::kKeyStep;
@@ -50,8 +80,7 @@ class Panel {
   void Attend(Prefetcher& prefetcher) const {
     if (keys_ == 0) return;
     MultiplyKeys(prefetcher);
-    if (!ProductsAreScores(job_.p.scoring)) Scale();
-    if (job_.p.scoring.bias.data) AddBias();
+    if (!ProductsAreScores(job_.p.scoring)) Rescore();
     Hide();
     Vec decay[Vectors];
     Weigh(decay);
@@ -60,8 +89,9 @@ class Panel {
 
  private:
   void MultiplyKeys(Prefetcher& prefetcher) const {
-    // The bias is needed next, and its rows lie far apart.
-    for (int row = 0; job_.p.scoring.bias.data && row < kRows; ++row) {
+    // A bias with a row for each query is needed next, and those lie far apart.
+    const ScoreBias& bias = job_.p.scoring.bias;
+    for (int row = 0; bias.data && bias.query_stride > 0 && row < kRows; ++row) {
       PrefetchRow(job_.BiasAt(first_row_ + row, tile_.position[first_key_]), RowBytes(job_.p.type, keys_));
     }
     const StridedRows keys = operands_.keys;
@@ -73,24 +103,18 @@ class Panel {
 
   int CountReadable() const { return Min(keys_, operands_.count - first_key_); }
 
-  void Scale() const {
+  void Rescore() const {
+    const Scoring& scoring = job_.p.scoring;
     float* scores = job_.memory.scores;
-    const float gain = job_.p.scoring.gain, cap = job_.p.scoring.cap;
-    for (int at = 0; at < keys_ * kRows; at += kLanes)
+    const float gain = scoring.gain, cap = scoring.cap;
+    // Without a cap, the gain is applied along with the bias.
+    const bool apart = scoring.Caps() || !scoring.bias.data;
+    for (int at = 0; apart && at < keys_ * kRows; at += kLanes) {
       Store(scores + at, Score(gain, cap, Load(scores + at), VectorTanh{}));
-  }
-
-  void AddBias() const {
-    const int keys = Min(keys_, tile_.count - first_key_);
-    float* bias = job_.memory.bias;
-    for (int row = 0; row < kRows; row += kLanes) {
-      job_.LoadBias(first_row_ + row, kLanes, tile_, first_key_, keys);
-      for (int key = 0; key < keys; key += kLanes) {
-        float* scores = job_.memory.scores + key * kRows + row;
-        ForEachColumn(bias + key, kScoreStride, [=](int i, Vec column) OA_INLINE_LAMBDA {
-          Store(scores + i * kRows, Load(scores + i * kRows) + column);
-        });
-      }
+    }
+    for (int row = 0; scoring.bias.data && row < kRows; row += kLanes) {
+      AddBias(job_, first_row_ + row, tile_, first_key_, Min(keys_, tile_.count - first_key_),
+              {scores + row, kRows, apart ? 1 : gain});
     }
   }
 

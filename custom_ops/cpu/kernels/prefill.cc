@@ -124,6 +124,25 @@ OA_INLINE TileOperands FindOperands(const Job& job, const KeyTile& tile) {
   return operands;
 }
 
+OA_INLINE Reach ReachOfRows(const Job& job, int first, int count) {
+  const Reach* reaches = job.memory.panel_reaches;
+  return Combine(reaches[first / kNarrowPanelRows], reaches[(first + count - 1) / kNarrowPanelRows]);
+}
+
+// A narrow panel loads more for each product, so it must spare an eighth of the scores. On a Xeon it then gains 6%.
+int ChoosePanelRows(const Job& job) {
+  const auto scores = [&](int panel_rows) {
+    int64_t sum = 0;
+    for (int row = 0; row < job.rows; row += panel_rows) {
+      const int count = Min(panel_rows, job.rows - row);
+      const KeyRange keys = ReachOfRows(job, row, count).some;
+      sum += int64_t{count} * Max(keys.end - keys.begin, 0);
+    }
+    return sum;
+  };
+  return job.reach.HasGaps() && 8 * scores(kNarrowPanelRows) < 7 * scores(kPanelRows) ? kNarrowPanelRows : kPanelRows;
+}
+
 // Tiles of about `usual` keys, but leaving no small one.
 int EvenTileKeys(KeyRange keys, int usual, int step) {
   const int count = Max(keys.end - keys.begin, 1), tiles = CeilDiv(count, kMaxTileKeys);
@@ -150,7 +169,7 @@ template <class Arithmetic>
 void AttendPanels(const Job& job) {
   const AttentionProblem& p = job.p;
   const Workspace& memory = job.memory;
-  const int rows = PadToLanes(job.rows);
+  const int rows = PadToLanes(job.rows), panel_rows = ChoosePanelRows(job);
   const TileShape shape{EvenTileKeys(job.task.keys, Arithmetic::kTileKeys, Arithmetic::kBlockKeys), 1};
   [[maybe_unused]] const typename Arithmetic::Scope scope{};
   bool first = true;
@@ -160,12 +179,12 @@ void AttendPanels(const Job& job) {
     Prefetcher prefetcher;
     prefetcher.AddKeys(p, next);
     if (last && job.next_task && !job.next_task->tile.decode) AimAtNextTask(job, shape, prefetcher);
-    prefetcher.SpreadOver(CeilDiv(job.rows, kPanelRows) * (tile.count + p.value_head_size));
-    for (int row = 0; row < rows; row += kPanelRows) {
+    prefetcher.SpreadOver(CeilDiv(job.rows, panel_rows) * (tile.count + p.value_head_size));
+    for (int row = 0; row < rows; row += panel_rows) {
       // With one key tile, the panels take turns in one place, which stays in L1.
-      const int slot = first && last ? 0 : row;
-      const PanelPlace place{row, Min(kPanelRows, rows - row), memory.panel_queries + slot * job.query_stride(),
-                             memory.panel_values + slot * job.value_stride()};
+      const int slot = first && last ? 0 : row, count = Min(panel_rows, rows - row);
+      const PanelPlace place{row, count, memory.panel_queries + slot * job.query_stride(),
+                             memory.panel_values + slot * job.value_stride(), ReachOfRows(job, row, count)};
       if (first) BeginPanel<Arithmetic>(job, place);
       if (tile.count) AttendPanel<Arithmetic>(job, tile, operands, place, prefetcher);
       if (last) EndPanel(job, place);

@@ -71,8 +71,9 @@ void DescribeRows(Job& job) {
   const Workspace& memory = job.memory;
   const int rows = PadToLanes(job.rows);
   ListRows(job.p, job.task.tile, job.sequence, memory.rows);
-  for (int row = 0; row < rows; row += kPanelRows) {
-    const Reach reach = memory.panel_reaches[row / kPanelRows] = DescribePanel(job, row, Min(row + kPanelRows, rows));
+  for (int row = 0; row < rows; row += kNarrowPanelRows) {
+    const Reach reach = memory.panel_reaches[row / kNarrowPanelRows] =
+        DescribePanel(job, row, Min(row + kNarrowPanelRows, rows));
     job.reach = row ? Combine(job.reach, reach) : reach;
   }
   for (int row = 0; job.p.scoring.bias.data && row < rows; ++row) {

@@ -21,6 +21,7 @@ OA_INLINE Vec ZipHigh(Vec a, Vec b) {
   return _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), 0x31);
 }
 
+OA_INLINE Vec Reverse(Vec a) { return _mm256_permutevar8x32_ps(a, __m256i(7 - LaneNumbers())); }
 OA_INLINE Vec SwapPairs(Vec a) { return _mm256_permute_ps(a, 0xb1); }
 
 OA_INLINE Vec FoldFour(Vec a, Vec b, Vec c, Vec d) {

@@ -28,6 +28,7 @@ OA_INLINE Vec ZipHigh(Vec a, Vec b) {
   return _mm512_permutex2var_ps(a, __m512i(Ints{8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31}), b);
 }
 
+OA_INLINE Vec Reverse(Vec a) { return _mm512_permutexvar_ps(__m512i(15 - LaneNumbers()), a); }
 OA_INLINE Vec SwapPairs(Vec a) { return _mm512_permute_ps(a, 0xb1); }
 
 OA_INLINE Vec FoldFour(Vec a, Vec b, Vec c, Vec d) {

@@ -11,6 +11,7 @@ from ort_attention import layouts
 from ort_attention.bench.chain import ORT_DOMAIN, Chain
 from ort_attention.bench.shapes import CACHE_BITS, SPARSE_BLOCK
 from ort_attention.bench.workloads import CACHE_SCALES, Array, Workload
+from ort_attention.graph.operators import schema
 
 # Appends one copy of the call, given the name of its query, and names its output.
 AddCall = Callable[[str], str]
@@ -70,9 +71,11 @@ def _noncausal(chain: Chain, workload: Workload, domain: str) -> AddCall:
     shape, new = workload.shape, _new_keys_and_values(chain, workload)
     if domain == ORT_DOMAIN:
         return lambda query: chain.add("MultiHeadAttention", query, *new, domain=domain, num_heads=shape.heads)
-    others = [*new, "", "", *(chain.constant(x, np.int32) for x in ([shape.total - 1] * shape.batch, shape.total))]
-    attributes = _attributes(workload)
-    return lambda query: chain.add("GroupQueryAttention", query, *others, domain=domain, causal=0, **attributes)
+    op, inputs, attributes = workload.noncausal_node()
+    others = [chain.input(inputs[name]) if name in inputs else "" for name in schema(op)["inputs"][3:]]
+    while not others[-1]:  # an earlier build of the library knows fewer
+        others.pop()
+    return lambda query: chain.add(op, query, *new, *others, domain=domain, **_attributes(workload), **attributes)
 
 
 def _contiguous(chain: Chain, workload: Workload, domain: str) -> AddCall:

@@ -106,9 +106,16 @@ def _plain(workload: Workload, threads: int) -> Sampler:
 PEERS: dict[str, Contender] = {"ort": _ort, "unfused": _unfused, "plain": _plain}
 
 
-def measure(shape: Shape, threads: int, peers: Mapping[str, Contender], seconds: float, pause: float = 0) -> Result:
+def measure(
+    shape: Shape,
+    threads: int,
+    peers: Mapping[str, Contender],
+    seconds: float,
+    pause: float = 0,
+    kind: type[Workload] = Workload,
+) -> Result:
     """Raises MismatchError if our answer is wrong. A peer that refuses the call, or is wrong, is left out."""
-    workload, absent = Workload(shape), {}
+    workload, absent = kind(shape), {}
     samplers = {"ours": ours(workload, threads)}
     for name, peer in peers.items():
         if peer is not _plain or shape.plain != shape:

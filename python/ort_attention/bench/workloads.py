@@ -67,6 +67,15 @@ class Workload:
         nibbles = (past + 8).view(np.uint8)
         return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
 
+    def bias(self, heads: slice, queries: Array) -> Array | float:
+        """What is added to these scores."""
+        return 0.0
+
+    def noncausal_node(self) -> tuple[str, dict[str, Array], dict[str, Any]]:
+        """Our operator for a call with no cache, its inputs beyond Q, K and V, and its attributes beyond the heads."""
+        lengths = {"seqlens_k": [self.shape.total - 1] * self.shape.batch, "total_sequence_length": self.shape.total}
+        return "GroupQueryAttention", {name: np.array(x, np.int32) for name, x in lengths.items()}, {"causal": 0}
+
     def _rotate(self) -> Array:
         x, y = np.split(self.query[:, self._checked].astype(np.float64), 2, axis=-1)
         positions = self.shape.total - self.shape.new + self._checked
@@ -82,7 +91,9 @@ class Workload:
             heads = slice(kv_head * group, (kv_head + 1) * group)
             # einsum and not BLAS, whose threads would go on spinning while we measure.
             scores = np.einsum("hqd,kd->hqk", query[entry, heads], self._real(self.keys[entry, kv_head]))
-            weights = np.where(visible[heads], np.exp(scores / shape.head_size**0.5), 0)
+            weights = np.where(
+                visible[heads], np.exp(scores / shape.head_size**0.5 + self.bias(heads, self._checked)), 0
+            )
             weights /= weights.sum(axis=-1, keepdims=True)
             output[entry, heads] = np.einsum("hqk,kd->hqd", weights, self._real(self.values[entry, kv_head]))
         return output.transpose(0, 2, 1, 3)
