@@ -27,9 +27,9 @@ from ort_attention.files import as_model, load_model, save_model
 from ort_attention.generation.seq2seq import find_parts
 from ort_attention.generation.text import start_tokens
 from ort_attention.verification.limits import Limit, default_tolerance, precisions
+from ort_attention.verification.readers import table_rows
 
 _STEPS = 32  # after a decoder's prompt
-_VOCABULARY = 30000  # of the made-up prompts; every model's is larger
 _FRAMES = 3000  # 30 s of audio
 _RANDOM_LAYERS = 8
 
@@ -63,7 +63,7 @@ def _decoder(call: Generation, settings: Settings, work: Path) -> Measured:
     else:
         export, built = (as_model(settings.models / name) for name in (call.model, call.builder))
     sizes = settings.device, settings.threads, call.tokens
-    start = functools.partial(trials.decoder, steps=_STEPS, vocabulary=_VOCABULARY, greedy=_is_float32(built))
+    start = functools.partial(trials.decoder, steps=_STEPS, vocabulary=_vocabulary(export), greedy=_is_float32(built))
     contenders = {"original": start(built, *sizes, cache="static" if settings.device == "cuda" else "in place")}
     fused = ort_attention.fuse(export, verify=False).model
     contenders |= _with_variants(lambda: start(fused, *sizes), settings)
@@ -82,7 +82,7 @@ def _encoder_decoder(call: Generation, settings: Settings, work: Path) -> Measur
     encoder, random = load_model(parts[0]), np.random.default_rng(0)
     entry = next(entry for entry in Signature(encoder).inputs if entry.role != Role.MASK)
     if entry.role == Role.TOKENS:
-        inputs = {entry.name: random.integers(_VOCABULARY, size=(1, call.tokens))}
+        inputs = {entry.name: random.integers(_vocabulary(encoder), size=(1, call.tokens))}
         inputs["attention_mask"] = np.ones((1, call.tokens), np.int64)
     else:
         inputs = {entry.name: random.uniform(-1, 1, (1, int(entry.dims[1]), _FRAMES))}  # type: ignore[dict-item]
@@ -108,6 +108,11 @@ def _encoder_decoder(call: Generation, settings: Settings, work: Path) -> Measur
 
     contenders = {"original": start(source)} | _with_variants(lambda: start(work), settings)
     return trials.compare(contenders, [Batch((call.answer,), call.answer)], _limit(encoder), settings.seconds)
+
+
+def _vocabulary(model: ir.Model) -> int:
+    tokens = Signature(model).find(Role.TOKENS)
+    return (tokens and table_rows(tokens.value)) or 2
 
 
 def _is_float32(model: ir.Model) -> bool:

@@ -10,7 +10,10 @@ import pytest
 import ort_attention
 from benchmarks import pages, report
 from benchmarks.__main__ import MEANS, ROWS, main
+from benchmarks.models import generators
+from benchmarks.rows import Generation, Row, Settings
 from ort_attention.bench.shapes import SPARSE_BLOCK, Shape
+from tests.rewrite.seq2seq import write_folder
 
 MACHINE = {"description": "A card", "read_gbs": 1000.0}
 
@@ -58,6 +61,16 @@ def test_the_docs_ask_only_for_groups_that_exist():
     text = "".join(page.read_text() for page in pages.PAGES)
     for device, words in re.findall(r"<!-- (?:table|chart) (\w+) (?:\S+\.png )?(.*) -->", text):
         assert set(words.split()) <= {row.group for row in ROWS[device]}
+
+
+@pytest.mark.parametrize(
+    ("call", "peers"),
+    [(Generation("tiny", 9, "decode"), ("builder", "rebuilt")), (Generation(".", 9, answer=4), ("original",))],
+)
+def test_a_generator_is_timed_beside_its_peers(tmp_path, call, peers):
+    settings = Settings("float32", peers, models=write_folder(tmp_path, is_merged=True))
+    results = generators.measure_row(Row("group", call.model, call, ()), settings)
+    assert {name for name, result in results.items() if "us" in result} == {"ours", *peers}
 
 
 def test_another_build_is_a_contender(tmp_path, capsys):

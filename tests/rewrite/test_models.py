@@ -277,15 +277,21 @@ def alibi_from_the_mask(g):
     return g.Mul(g.Cast(g.Unsqueeze(positions, [1, 2]), to=FLOAT), (2.0 ** -np.arange(1, 5)).reshape(4, 1, 1))
 
 
+def bias_from_a_quantised_table(g):
+    codes = g.Gather(g.random.integers(256, size=(8, 4)).astype(np.uint8), g.Clip(g.lag(), 0, 7))
+    return g.DequantizeLinear(g.Transpose(codes, perm=[2, 0, 1]), 0.02, np.uint8(100))
+
+
 @pytest.mark.parametrize(
     "changes",
     [
         {"scale": lambda g, s: g.Add(s, alibi(g))},
+        {"scale": lambda g, s: g.Add(s, bias_from_a_quantised_table(g))},
         {"scale": lambda g, s: g.Add(s, alibi_from_the_mask(g))},
         {"rule": lambda g: g.Or(g.causal(), g.Less(g.columns, 3))},
         also(lambda g: g.Equal(g.Div(g.rows, 4), g.Div(g.columns, 4))),
     ],
-    ids=["relative_bias", "bias_by_key", "prefix", "chunks"],
+    ids=["relative_bias", "quantised_table", "bias_by_key", "prefix", "chunks"],
 )
 def test_a_mask_of_a_known_kind_fits_a_static_cache(changes):
     _, report = check_decoder(Decoder(**changes).model(), static_cache=True)

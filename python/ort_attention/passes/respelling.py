@@ -1,9 +1,11 @@
-"""Respells what the matchers would not follow: the sequences of split, unbind and stack, and a Softmax in parts."""
+"""Respells what the matchers would not follow: sequences, a Softmax in parts, and a small quantised table."""
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
+from ort_attention.analysis.symbolic.interpreter import SMALL
 from ort_attention.graph.builder import Builder
 from ort_attention.graph.reading import attribute, constant_of, made_by, op, operands, optional_input
 
@@ -57,7 +59,32 @@ def _as_softmax(build: Builder, node: ir.Node) -> ir.Value | None:
     return build.unshared("Softmax", operands(power)[0], axis=axes[0])
 
 
-_RULES = {"ConcatFromSequence": _without_sequences, "SequenceAt": _without_sequences, "Div": _as_softmax}
+def _from_a_float_table(build: Builder, node: ir.Node) -> ir.Value | None:
+    """Dynamic quantisation also takes the table of a relative bias."""
+    moves = [node]
+    while move := made_by(moves[-1].inputs[0], "Reshape", "Transpose", "Unsqueeze"):
+        moves.append(move)
+    lookup = made_by(moves[-1].inputs[0], "Gather")
+    sources = [] if lookup is None else [operands(lookup)[0], *operands(node)[1:]]
+    tensors = [tensor for value in sources if not value.is_graph_input() and (tensor := constant_of(value)) is not None]
+    if lookup is None or len(tensors) < len(sources) or tensors[0].size > SMALL or attribute(node, "output_dtype"):
+        return None
+    table, scale, *zero = (tensor.numpy() for tensor in tensors)
+    if table.dtype not in (np.int8, np.uint8) or scale.dtype != np.float32 or scale.size != 1:
+        return None
+    value = build.constant((table.astype(np.float32) - sum(each.item() for each in zero)) * scale.reshape(()))
+    for move in (lookup, *moves[:0:-1]):
+        attributes = {name: each.value for name, each in move.attributes.items()}
+        value = build.unshared(move.op_type, value, *operands(move)[1:], **attributes)
+    return value
+
+
+_RULES = {
+    "ConcatFromSequence": _without_sequences,
+    "DequantizeLinear": _from_a_float_table,
+    "Div": _as_softmax,
+    "SequenceAt": _without_sequences,
+}
 
 
 def respell(build: Builder) -> dict[ir.Value, ir.Value]:
