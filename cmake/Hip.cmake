@@ -46,9 +46,9 @@ if(ORT_ATTENTION_HIP)
     set(object ${CMAKE_CURRENT_BINARY_DIR}/oa_hip/${stem}.o)
     add_custom_command(
       OUTPUT ${object}
-      COMMAND ${CMAKE_COMMAND} -E env HIP_PLATFORM=amd ${HIPCC} ${offloads} -std=c++17 -O3 -fPIC -fvisibility=hidden
-              -DOA_HIP -include hip/hip_runtime.h -I${PROJECT_SOURCE_DIR}/custom_ops -I${CMAKE_CURRENT_BINARY_DIR}/oa_hip
-              -MD -MF ${object}.d -c ${source} -o ${object}
+      COMMAND ${CMAKE_COMMAND} -E env HIP_PLATFORM=amd ${CMAKE_CXX_COMPILER_LAUNCHER} ${HIPCC} ${offloads}
+              -std=c++17 -O3 -fPIC -fvisibility=hidden -DOA_HIP -include hip/hip_runtime.h
+              -I${PROJECT_SOURCE_DIR}/custom_ops -I${CMAKE_CURRENT_BINARY_DIR}/oa_hip -MD -MF ${object}.d -c ${source} -o ${object}
       DEPENDS ${source}
       DEPFILE ${object}.d
       VERBATIM)

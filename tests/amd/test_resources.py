@@ -41,7 +41,7 @@ def code_objects(architecture, tmp_path):
 
 def test_no_kernel_spills_or_outgrows_the_lds(architecture, code_objects):
     """LDS that a launch asks for is not in the report; the emulator refuses too much of that."""
-    notes = run("llvm-readelf-15", "--notes", *code_objects)
+    notes = run("llvm-readelf-19", "--notes", *code_objects)
     kernels = [dict(re.findall(r"(?m)^    \.(\w+): +(\S+)$", entry)) for entry in re.split(r"(?m)^  - ", notes)]
     kernels = [kernel for kernel in kernels if "name" in kernel]
     assert {family for family in FAMILIES for kernel in kernels if family in kernel["name"]} == FAMILIES
@@ -53,6 +53,6 @@ def test_no_kernel_spills_or_outgrows_the_lds(architecture, code_objects):
 
 
 def test_cdna_builds_use_the_matrix_cores_in_every_type(architecture, code_objects):
-    code = run("llvm-objdump-15", "--disassemble", f"--mcpu={architecture}", *code_objects)
+    code = run("llvm-objdump-19", "--disassemble", f"--mcpu={architecture}", *code_objects)
     types = set(re.findall(r"v_mfma_f32_16x16x\d+_?(f32|f16|bf16)", code))
     assert types == ({"f32", "f16", "bf16"} if WAVE_SIZES[architecture] == 64 else set())
