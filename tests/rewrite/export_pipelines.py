@@ -38,9 +38,11 @@ def stable_diffusion_3():
 
 
 def pixart():
+    """With any free size, ONNX Runtime cannot load the export."""
     model = diffusers.PixArtTransformer2DModel(**HEADS, cross_attention_dim=32, caption_channels=32)
-    mask = {"encoder_attention_mask": (torch.ones(2, 7, dtype=torch.int64), TEXT)}
-    return model, latent() | prompt() | mask, {"added_cond_kwargs": {}}
+    inputs = latent() | prompt() | {"encoder_attention_mask": (torch.ones(2, 7, dtype=torch.int64), TEXT)}
+    inputs = {name: (example, {}) for name, (example, _) in inputs.items()}
+    return model, inputs, {"added_cond_kwargs": {}}
 
 
 def dit():
@@ -83,8 +85,8 @@ def longformer():
 
 
 PARTS = {
-    "torchscript": (stable_diffusion_3, dit, vae_decoder, qwen2_5_vl_vision, longformer),
-    "dynamo": (paligemma, pixart, wan),
+    "torchscript": (stable_diffusion_3, pixart, dit, vae_decoder, qwen2_5_vl_vision, longformer),
+    "dynamo": (paligemma, wan),
 }
 
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 import pytest
 
 from tests.product.samples import CORPUS
-from tests.rewrite.compare import STEPS, check_decoder, check_on, operators, rewritten
+from tests.rewrite.compare import STEPS, check_decoder, check_on, decoder_feeds, operators, rewritten
 
 MANIFEST = json.loads((CORPUS / "manifest.json").read_text()) if CORPUS.is_dir() else {}
 pytestmark = pytest.mark.skipif(not MANIFEST, reason=f"no corpus of exports at {CORPUS}")
@@ -37,6 +37,14 @@ def test_every_layer_is_absorbed_whole(name):
     if "moe" not in features:
         assert not {"Softmax", "Greater", "Trilu", "LessOrEqual", "Neg", "ScatterND"} & set(remaining)
         assert remaining.count("Transpose") <= 1  # optimum's angles have one
+
+
+@pytest.mark.parametrize("name", ["gptj-optimum", "llama-optimum"])
+def test_one_row_of_positions_serves_a_whole_batch(name):
+    model = ir.load(CORPUS / f"{name}.onnx")
+    feeds = decoder_feeds(model, 3, 5)[0]
+    feeds["attention_mask"][:] = 1
+    check_on(model, [feeds | {"position_ids": feeds["position_ids"][:1]}], 1e-4)
 
 
 @pytest.mark.parametrize("name", [name for name in DECODERS if name.startswith(("llama-", "gptj", "mistral"))])

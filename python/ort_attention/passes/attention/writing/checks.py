@@ -20,7 +20,7 @@ from ort_attention.passes.attention.matching.layer import Attention
 from ort_attention.passes.attention.writing.lengths import Lengths
 
 _PICKS = ("Shape", "Gather", "Slice")
-_SHAPE_INPUTS = {("Expand", 1), ("Reshape", 1), ("ConstantOfShape", 0)}
+_SHAPE_INPUTS = {("Expand", 1), ("Reshape", 1), ("Tile", 1), ("ConstantOfShape", 0)}
 
 
 class _Check(NamedTuple):
