@@ -44,6 +44,16 @@ def test_batches_with_one_name_are_checked_to_be_equal():
     refuses(fused, feeds | {"q": feeds["q"][:1]}, "axis 0 of 'memory' must match 'q'")
 
 
+def test_a_bias_that_is_one_key_wide_does_not_shorten_the_keys():
+    g = Graph()
+    bias = g.input("bias", FLOAT, [1, 1, "queries", "keys"])
+    q, k, v = (g.input(name, FLOAT, ["batch", 2, f"{name}_length", 8]) for name in "qkv")
+    g.output(g.MatMul(g.Softmax(g.Add(g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2])), bias)), v), "y")
+    feeds = {name: g.random.standard_normal((1, 2, 5, 8), np.float32) for name in "qkv"}
+    fused, _ = check_on(g.model(), [feeds | {"bias": np.ones((1, 1, 5, 5), np.float32)}])
+    refuses(fused, feeds | {"bias": np.ones((1, 1, 5, 1), np.float32)}, "axis 2 of 'k' must match 'bias'")
+
+
 def test_a_sum_with_a_tensor_of_unknown_shape_is_checked_to_keep_its_own():
     g = Graph()
     x, other = (g.input(name, FLOAT, ["batch", "tokens", 16]) for name in ("x", "other"))

@@ -92,13 +92,14 @@ class Shapes:
         self._learns = self._is_open = False
 
     def _tie_caches(self) -> None:
-        """Caches that keep every token, and that one mask bounds, are taken to be equally long."""
+        """Caches that keep every token, and that one mask bounds, are assumed to be equally long."""
         bounded: dict[Atom, set[Atom]] = {}
         for fact in self.algebra.facts:
             for atom in (atom for atom in factors(fact) if atom.kind == "size" and atom.args in self._growing):
                 bounded.setdefault(atom, set()).update(variables(fact))
         for a, b in itertools.combinations(bounded, 2):
             if bounded[a] & bounded[b]:
+                self._assumed = {a: True, b: True} | self._assumed
                 self.relations.equate(as_poly(a), as_poly(b))
 
     # Sizes

@@ -110,7 +110,8 @@ class _Writer:
 
     def add_lengths(self, batch: Size, total: Size) -> None:
         build = self.build
-        length = build.cast(self.checks.guarded(build.vector([total]), self.found.query.value), INT32)
+        operands = [self.found.query.value, *(self.found.past or ())]
+        length = build.cast(self.checks.guarded(build.vector([total]), operands), INT32)
         self.inputs["total_sequence_length"] = length
         if self.is_sparse:
             self.inputs["key_total_sequence_lengths"] = build("Expand", length, build.vector([batch]))

@@ -17,7 +17,7 @@ from ort_attention.analysis.symbolic import Unknown
 from ort_attention.analysis.symbolic.expressions import variables
 from ort_attention.graph.reading import ancestry, data_needs, op, readers
 from ort_attention.passes.attention.matching.layer import Attention
-from ort_attention.passes.attention.writing.lengths import Lengths
+from ort_attention.passes.attention.writing.lengths import Lengths, Size
 
 _PICKS = ("Shape", "Gather", "Slice")
 _SHAPE_INPUTS = {("Expand", 1), ("Reshape", 1), ("Tile", 1), ("ConstantOfShape", 0)}
@@ -51,17 +51,39 @@ class SizeChecks:
     def __init__(self, lengths: Lengths, layers: Sequence[Attention]) -> None:
         self.lengths, self.survey, self.build = lengths, lengths.survey, lengths.build
         checked = {*_checked_by_nodes(layers), *([lengths.mask.value] if lengths.mask else [])}
-        checks = [*self._of_sizes(checked), *self._of_residuals()] if layers else []
+        checks = [*self._of_sizes(checked), *self._of_stored_keys(layers), *self._of_residuals()] if layers else []
         self._checks = sorted(checks, key=lambda check: self.survey.depth(check.subject))
 
-    def guarded(self, size: ir.Value, near: ir.Value) -> ir.Value:
-        """An int64 [1] value that cannot be had unless all checks pass that come before `near`."""
+    def guarded(self, size: ir.Value, operands: Iterable[ir.Value]) -> ir.Value:
+        """An int64 [1] value that cannot be had unless all checks pass that come no later than a node's operands."""
+        depth = max(map(self.survey.depth, operands))
         for check in self._checks:
-            if self.survey.depth(check.subject) <= self.survey.depth(near):
+            if self.survey.depth(check.subject) <= depth:
                 size = self.build("Reshape", size, self.build("Add", check.error, [1]))
                 if (node := size.producer()) is not None and check.rule not in str(node.name):
                     node.name = f"{node.name}: {check.rule}"  # ONNX Runtime's error names the node
         return size
+
+    def _of_stored_keys(self, layers: Sequence[Attention]) -> Iterator[_Check]:
+        """A node that only reads its keys takes the rows beyond its length for spare ones."""
+        survey = self.survey
+        assumed = [survey.dims(size.args[0])[size.args[1]] for size in survey.assumed_sizes()]
+        pasts = {value for layer in layers for value in layer.operands.past or ()}
+        presents = {value for layer in layers for value in layer.operands.present or ()}
+        for layer in layers:
+            if layer.operands.new or not layer.operands.past or (keys := layer.operands.past[0]) in presents:
+                continue
+            length = layer.block.keys.length
+            if not _share_a_size(assumed, length) or self.lengths.witnesses(length) <= pasts:
+                continue
+            if (expected := self.lengths.find(length, keys, lambda _: False)) is not None:
+                yield self._of_axis(keys, 2, expected)
+
+    def _of_axis(self, value: ir.Value, axis: int, expected: Size) -> _Check:
+        build, dim = self.build, self.survey.dims(value)[axis]
+        names = " and ".join(sorted(f"'{each.name}'" for each in self.lengths.witnesses(dim)))
+        rule = f"axis {axis} of '{value.name}' must {f'match {names}' if names else f'have the size {dim}'}"
+        return _Check(value, build("Abs", build("Sub", build.dimension(value, axis), build.vector([expected]))), rule)
 
     def _of_residuals(self) -> Iterator[_Check]:
         build = self.build
@@ -81,14 +103,11 @@ class SizeChecks:
             dim, actual = survey.dims(value)[axis], build.dimension(value, axis)
             if (expected := self.lengths.find(dim, value, lambda _: False)) is None or expected is actual:
                 continue
-            witnesses = self.lengths.witnesses(dim)
             if dim not in full:
-                full[dim] = _made_from(witnesses)
+                full[dim] = _made_from(self.lengths.witnesses(dim))
             if not assumed[size] or self._is_counted(value, dim, full[dim]):
                 full[dim] |= _made_from([value], full[dim])
-                names = " and ".join(sorted(f"'{each.name}'" for each in witnesses))
-                rule = f"axis {axis} of '{value.name}' must {f'match {names}' if names else f'have the size {dim}'}"
-                yield _Check(value, build("Abs", build("Sub", actual, build.vector([expected]))), rule)
+                yield self._of_axis(value, axis, expected)
 
     def _is_counted(self, source: ir.Value, dim: Dim, full: set[ir.Value]) -> bool:
         """Whether that size of `source` may be used as a number, and not only to give some tensor its shape."""
