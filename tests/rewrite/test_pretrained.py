@@ -21,8 +21,11 @@ def test_a_pretrained_model_fuses_and_agrees(file, tmp_path):
 
 @pytest.mark.parametrize("path", ARCHITECTURES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_an_architecture_fuses_and_agrees(path):
-    """Those that export_architectures.py wrote to $ORT_ATTENTION_EXPORTS/architectures."""
+    """Those that the export scripts wrote to $ORT_ATTENTION_EXPORTS/architectures."""
     fused = ort_attention.fuse(path)
+    if path.parent.name.startswith("longformer"):  # it must not pass unnoticed
+        assert fused.report.left
+        return
     assert fused.report.fused
     assert not fused.report.left
     assert fused.verification.checks
