@@ -6,6 +6,7 @@ import onnx_ir as ir
 import pytest
 from onnx import helper
 
+import ort_attention
 from models.decoder import DecoderConfig, build_decoder
 from models.rotary import build_rotary
 from ort_attention.analysis.symbolic import Shapes
@@ -282,16 +283,41 @@ def bias_from_a_quantised_table(g):
     return g.DequantizeLinear(g.Transpose(codes, perm=[2, 0, 1]), 0.02, np.uint8(100))
 
 
+def chunks_after_the_padding(g, count=0):
+    """As Llama 4 has them."""
+    counts = g.CumSum(g.Cast(g.Cast(g.mask, to=BOOL), to=INT64), -1)
+    pads = g.Reshape(g.ReduceSum(g.Cast(g.Equal(counts, count), to=INT64), [-1]), [-1, 1, 1, 1])
+    return g.Equal(*(g.Div(g.Sub(places, pads), 4) for places in (g.rows, g.columns)))
+
+
+def blocks_of_types(g):
+    """As Gemma 3 has them, from an input as wide as the mask."""
+    types = g.input("token_type_ids", INT64, ["batch", "total"])
+    queries, keys = (g.Gather(types, places, axis=1) for places in (g.rows, g.Unsqueeze(g.columns, [0])))
+    return g.Or(g.causal(), g.Unsqueeze(g.And(g.Equal(queries, keys), g.Greater(queries, 0)), [1]))
+
+
+def test_image_blocks_fit_a_static_cache():
+    fused = ort_attention.fuse(Decoder(rule=blocks_of_types).model(), static_cache=True)
+    assert (fused.verification.status, "segments" in fused.report.layers[0].absorbed) == ("equal", True)
+
+
+def test_a_sum_that_counts_the_spare_columns_of_the_mask_fits_no_static_cache():
+    model = Decoder(**also(lambda g: chunks_after_the_padding(g, 9))).model()
+    assert "as wide as the attention mask" in rewritten(model, static_cache=True)[1].static_cache_reason
+
+
 @pytest.mark.parametrize(
     "changes",
     [
+        also(chunks_after_the_padding),
         {"scale": lambda g, s: g.Add(s, alibi(g))},
         {"scale": lambda g, s: g.Add(s, bias_from_a_quantised_table(g))},
         {"scale": lambda g, s: g.Add(s, alibi_from_the_mask(g))},
         {"rule": lambda g: g.Or(g.causal(), g.Less(g.columns, 3))},
         also(lambda g: g.Equal(g.Div(g.rows, 4), g.Div(g.columns, 4))),
     ],
-    ids=["relative_bias", "quantised_table", "bias_by_key", "prefix", "chunks"],
+    ids=["chunks_after_the_padding", "relative_bias", "quantised_table", "bias_by_key", "prefix", "chunks"],
 )
 def test_a_mask_of_a_known_kind_fits_a_static_cache(changes):
     _, report = check_decoder(Decoder(**changes).model(), static_cache=True)

@@ -114,7 +114,9 @@ class Runner:
         if used_length := self.signature.find(Role.USED_LENGTH):
             arrays[used_length.name] = np.array([total], used_length.dtype.numpy())
         if used_length and mask:
-            arrays[mask.name] = np.pad(arrays[mask.name], [(0, 0), (0, _SPARE_ROWS)])
+            for entry in self.signature.inputs:
+                if entry is mask or entry.axes == (Axis.BATCH, Axis.TOTAL):
+                    arrays[entry.name] = np.pad(arrays[entry.name], [(0, 0), (0, _SPARE_ROWS)])
         return used
 
 

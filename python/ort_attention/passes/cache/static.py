@@ -6,6 +6,8 @@ capacity, and whatever else was computed from the mask's width is computed from 
 
 from __future__ import annotations
 
+import enum
+
 import numpy as np
 import onnx_ir as ir
 
@@ -39,6 +41,15 @@ _BY_KEY = ("attention_bias", "key_mask", "key_segments")
 _PASS_DATA_ON = ("Unsqueeze", "Squeeze", "Reshape", "Expand", "Identity", "Transpose", "Concat", "Gather", "Tile")
 
 
+class _Spare(enum.Enum):
+    """What a tensor that is made of the mask holds past the length, in an entry that is not all padding."""
+
+    ZERO = enum.auto()
+    FALSE = enum.auto()  # zero, and 0 or 1 everywhere else
+    POSITIVE = enum.auto()
+    ANY = enum.auto()
+
+
 class _Rewirer:
     def __init__(self, survey: Survey, build: Builder, layers: list[ir.Node]) -> None:
         self.survey, self.build, self.layers = survey, build, layers
@@ -51,6 +62,7 @@ class _Rewirer:
         self.replacements: dict[ir.Value, ir.Value] = {}
         self.operands: dict[tuple[ir.Node, int], ir.Value] = {}  # for values that the host needs too
         self._moved: set[ir.Value] = set()
+        self._widened: set[ir.Value] = set()
 
     def _grows(self, *exprs: Expr) -> bool:
         return any(self.width in variables(expr) for expr in exprs)
@@ -154,26 +166,51 @@ class _Rewirer:
             else:
                 self.move_to_device(layer, place)
 
-    def _check_mask_readers(self, value: ir.Value, is_mask: bool) -> None:
+    def _check_mask_readers(self, value: ir.Value, spare: _Spare) -> None:
         """The mask gets wider, with zeros. A sum of it takes no notice, nor do our nodes of keys past the length."""
+        if value in self._widened:
+            return
+        self._widened.add(value)
         for node in readers(value):
             if is_our_attention(node):
                 is_harmless = all(name in _BY_KEY for name, each in named_inputs(node).items() if each is value)
             elif op(node) == "Slice" and (picked := self._as_positions(node.outputs[0], node)) is not None:
                 self.replacements[node.outputs[0]], is_harmless = picked, True  # a hybrid's, of its new tokens
             elif op(node) == "ReduceSum":
-                is_harmless = is_mask
+                is_harmless = spare in (_Spare.ZERO, _Spare.FALSE)
             elif is_harmless := self._keeps_keys_apart(node, value) and not node.outputs[0].is_graph_output():
-                self._check_mask_readers(node.outputs[0], is_mask and op(node) in ("Cast", "Identity"))
+                self._check_mask_readers(node.outputs[0], self._spare_after(node, value, spare))
             if not is_harmless:
                 raise Refusal(f"node '{node_name(node)}' computes something as wide as the attention mask")
+
+    def _spare_after(self, node: ir.Node, value: ir.Value, spare: _Spare) -> _Spare:
+        """Llama 4 finds the left padding as the places where the mask's running sum is 0."""
+        survey = self.survey
+        if op(node) in ("Cast", "Identity") and spare in (_Spare.ZERO, _Spare.FALSE):
+            return _Spare.FALSE if survey.dtype(node.outputs[0]) == ir.DataType.BOOL else spare
+        if op(node) == "CumSum" and spare == _Spare.FALSE:
+            is_along_keys = survey.scalar(operands(node)[1]) in (-1, len(survey.dims(value)) - 1)
+            return _Spare.POSITIVE if is_along_keys else _Spare.ANY
+        is_zero_test = op(node) == "Equal" and 0 in (survey.element(x, self._anywhere(x)) for x in operands(node))
+        return _Spare.FALSE if is_zero_test and spare == _Spare.POSITIVE else _Spare.ANY
 
     def _keeps_keys_apart(self, node: ir.Node, value: ir.Value) -> bool:
         """Whether what a node gives for a key depends on no later key."""
         if op(node) == "CumSum":
             return not attribute(node, "reverse", 0)
-        is_last = self.survey.dims(value)[-1:] == self.survey.dims(node.outputs[0])[-1:] == (self.total,)
+        dims = self.survey.dims(value)
+        is_last = dims[-1:] == self.survey.dims(node.outputs[0])[-1:] == (self.total,)
+        if op(node) == "Gather" and value is node.inputs[0]:
+            return is_last and attribute(node, "axis", 0) % len(dims) < len(dims) - 1
         return is_last and (op(node) in ELEMENTWISE or op(node) in ("Expand", "Identity", "Reshape", "Unsqueeze"))
+
+    def _works_by_key(self, node: ir.Node, source: ir.Value) -> bool:
+        """Whether a node combines data with the keys' places, or looks it up by them, as segment ids are made."""
+        result, survey = node.outputs[0], self.survey
+        looks_up = op(node) == "Gather" and source is node.inputs[1] and survey.dims(result)[-1:] == (self.total,)
+        if result.is_graph_output() or not (looks_up or self._keeps_keys_apart(node, source)):
+            return False
+        return survey.dims(source)[-1:] == (self.total,) and self._suits_the_capacity("key_segments", source)
 
     def run(self, nodes: list[ir.Node]) -> None:
         facts = self.survey.facts
@@ -181,7 +218,7 @@ class _Rewirer:
             raise Refusal("the length of its cache is fixed")
         for value in self.build.graph.inputs:
             if self.survey.has_dims(value) and self._grows(*self.survey.dims(value)):
-                self._check_mask_readers(value, True)
+                self._check_mask_readers(value, _Spare.ZERO)
         for node in nodes:
             if is_our_attention(node):
                 self._rewire_layer(node)
@@ -192,7 +229,11 @@ class _Rewirer:
                         and op(node) in ("Expand", "Reshape")
                         and self._keeps_keys_apart(node, operands(node)[0])
                     )
-                    if source is not None and facts[source].from_shapes and not is_shape:
+                    if source is None or not facts[source].from_shapes or is_shape:
+                        continue
+                    if self._works_by_key(node, source):
+                        self._check_mask_readers(node.outputs[0], _Spare.ANY)
+                    else:
                         self.move_to_device(node, place)
 
 
