@@ -7,13 +7,17 @@ BIN := .venv/bin
 NATIVE_SOURCES := $(shell find custom_ops cmake -type f) CMakeLists.txt pyproject.toml
 CXX_FILES = $(shell find custom_ops examples tests -name '*.h' -o -name '*.cc' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test lint format install
+.PHONY: demo test lint format install wheels
 
 demo: install
-	$(BIN)/python -m models.decoder build/demo/model.onnx --preset demo
-	$(BIN)/ort-attention fuse build/demo/model.onnx -o build/demo/fused.onnx --strict
-	$(BIN)/ort-attention verify build/demo/model.onnx build/demo/fused.onnx
-	$(BIN)/ort-attention bench build/demo/model.onnx
+	@echo "== An encoder of MiniLM's sizes, on 16 texts of 8 to 128 tokens"
+	$(BIN)/python -m models.encoder build/demo/encoder.onnx --preset minilm
+	$(BIN)/ort-attention fuse build/demo/encoder.onnx -o build/demo/encoder-fused.onnx --strict
+	$(BIN)/ort-attention bench build/demo/encoder.onnx --batch 16 --lengths 8-128
+	@echo "== A decoder, on a prompt of 2,048 tokens"
+	$(BIN)/python -m models.decoder build/demo/decoder.onnx --preset demo
+	$(BIN)/ort-attention fuse build/demo/decoder.onnx -o build/demo/decoder-fused.onnx --strict
+	$(BIN)/ort-attention bench build/demo/decoder.onnx --lengths 2048
 
 test: install
 	$(BIN)/python -m pytest -q
@@ -29,6 +33,11 @@ format: install
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_FILES)
+
+# PRODUCTS chooses among those that release/build lists.
+wheels: .venv/tools
+	$(BIN)/pip install -q -r release/requirements.txt
+	PATH="$(abspath $(BIN)):$$PATH" release/build $(PRODUCTS)
 
 install: .venv/installed
 

@@ -51,6 +51,8 @@ def table(run: Record, records: Sequence[Record]) -> str:
 
 def draw_chart(run: Record, records: Sequence[Record], path: Path) -> None:
     peers = [peer for peer in _peers(records) if peer != "limit"]
+    if "best" in peers:  # whole models: what a user has today, and the best that ONNX Runtime alone can give
+        peers = [peer for peer in peers if peer in ("original", "best", "builder")]
     rows = [(r["name"], {TITLES[peer]: ratio for peer in peers if (ratio := speedup(r, peer))}) for r in records]
     charts.draw_speedups(rows, run["machine"]["description"], path)
 
@@ -65,7 +67,7 @@ def _block(run: Record, page: Path, found: re.Match[str]) -> str:
     records = [record for record in records if record["dtype"] == records[0]["dtype"]]
     if kind == "table":
         return f"{opening}{table(run, records)}{closing}"
-    draw_chart(run, records, page.with_name(picture))
+    draw_chart(run, records, page.parent / picture)
     return f"{opening}![Each peer's time over ours]({picture})\n{closing}"
 
 

@@ -1,10 +1,13 @@
 // Runs a fused float32 decoder from C++, with no Python: it prints what session.py prints.
 //
-//   g++ -std=c++17 session.cpp -I ORT_HEADERS -L ORT_LIBRARIES -lonnxruntime -o session
-//   ./session libort_attention.so fused/model.onnx
+// CMakeLists.txt builds it, and copies the library beside it.
+//
+//   ./session ./libort_attention.so fused/model.onnx
 #include <onnxruntime_cxx_api.h>
+#include <ort_attention.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <iostream>
 #include <numeric>
 #include <string>
@@ -58,8 +61,10 @@ int main(int argc, char** argv) {
   try {
     Ort::Env environment;
     Ort::SessionOptions options;
-    options.RegisterCustomOpsLibrary(argv[1]);  // the only line that a fused model adds
-    Ort::Session session(environment, argv[2], options);
+    const std::filesystem::path library = argv[1], model = argv[2];  // on Windows, ONNX Runtime takes wide paths
+    options.AddConfigEntry(ORT_ATTENTION_CONFIG_FAST_MATH, "0");     // optional, and before the library
+    options.RegisterCustomOpsLibrary(library.c_str());               // the only line that a fused model needs
+    Ort::Session session(environment, model.c_str(), options);
     std::cout << "next token: " << NextToken(session) << "\n";
   } catch (const Ort::Exception& error) {
     std::cerr << error.what() << "\n";

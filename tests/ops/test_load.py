@@ -3,7 +3,6 @@
 import gc
 import os
 import re
-import resource
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -132,6 +131,7 @@ def test_1_000_sessions_leave_memory_flat(target):
 
 @contextmanager
 def address_space_grows_by_at_most(more):
+    resource = pytest.importorskip("resource")
     before = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (resident("VmSize") + more, before[1]))
     try:

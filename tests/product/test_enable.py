@@ -35,6 +35,7 @@ def is_fused(session):
     return "ort_attention.version" in session.get_modelmeta().custom_metadata_map
 
 
+@pytest.mark.portable
 def test_sessions_are_fused_once_for_each_content(tmp_path, monkeypatch, command):
     expected = logits_of(path := write_wide(tmp_path / "a" / "model.onnx", **EXTERNAL))
     with ort_attention.enable():
@@ -126,6 +127,7 @@ def test_onnxruntimes_own_errors_stay_as_they_are(tmp_path):
         InferenceSession(tmp_path / "none.onnx")
 
 
+@pytest.mark.portable
 def test_the_least_recently_used_models_make_room():
     def build(path):
         path.write_bytes(bytes(1000))
@@ -140,6 +142,7 @@ def test_the_least_recently_used_models_make_room():
     assert [bool(store.find(key_of(name))) for name in "abc"] == [True, False, True]
 
 
+@pytest.mark.portable
 def test_of_several_processes_one_builds(tmp_path):
     script = """if True:
         import time; from ort_attention.runtime.store import *

@@ -16,7 +16,7 @@ import pytest
 
 import ort_attention
 from ort_attention.files import as_model, load_model, save, save_model, wire
-from tests.product.samples import decoder, logits_of, snapshot, write_external, write_wide
+from tests.product.samples import decoder, logits_of, prompt_feeds, snapshot, write_external, write_wide
 
 
 def assert_fused_and_equal(path, expected):
@@ -55,6 +55,7 @@ def test_a_model_too_large_for_one_file_gets_a_data_file(tmp_path, monkeypatch, 
 
 
 @pytest.mark.parametrize("write", [write_wide, write_external])
+@pytest.mark.portable
 def test_odd_paths_and_a_new_folder(command, tmp_path, write, expected):
     source, target = write(tmp_path / "mes modèles" / "été 1.onnx"), tmp_path / "new" / "größer [x]" / "f.onnx"
     assert command("fuse", source, "-o", target).status == 0
@@ -63,6 +64,7 @@ def test_odd_paths_and_a_new_folder(command, tmp_path, write, expected):
 
 
 @pytest.mark.parametrize("write", [write_wide, write_external])
+@pytest.mark.portable
 def test_output_over_the_input_and_then_again(command, tmp_path, write, expected):
     path = write(tmp_path / "model.onnx")
     names = set(snapshot(tmp_path))
@@ -74,6 +76,7 @@ def test_output_over_the_input_and_then_again(command, tmp_path, write, expected
     assert snapshot(tmp_path) == once
 
 
+@pytest.mark.portable
 def test_a_result_stays_usable_after_it_replaced_its_source(tmp_path, expected):
     fused = ort_attention.fuse(path := write_wide(tmp_path / "model.onnx"), verify=False)
     fused.save(path)
@@ -81,6 +84,7 @@ def test_a_result_stays_usable_after_it_replaced_its_source(tmp_path, expected):
     assert_fused_and_equal(tmp_path / "again.onnx", expected)
 
 
+@pytest.mark.portable
 def test_an_earlier_output_loses_its_data_unless_a_copy_needs_it(tmp_path, expected):
     fused, out = ort_attention.fuse(write_external(tmp_path / "model.onnx"), verify=False), tmp_path / "out"
     for _ in range(2):
@@ -89,6 +93,20 @@ def test_an_earlier_output_loses_its_data_unless_a_copy_needs_it(tmp_path, expec
     shutil.copy(out / "f.onnx", out / "f.onnx.bak")
     fused.save(out / "f.onnx")
     assert_fused_and_equal(shutil.move(out / "f.onnx.bak", out / "old.onnx"), expected)
+
+
+@pytest.mark.portable
+def test_files_that_were_read_or_are_running_can_be_written_over(tmp_path, expected):
+    (tmp_path / "data").mkdir()
+    model = load_model(path := write_wide(tmp_path / "model.onnx"))
+    assert all(np.asarray(value.const_value).size for value in model.graph.initializers.values())
+    save_model(model, path)
+    save_model(load_model(write_external(other := tmp_path / "other.onnx", "data/weights.bin")), other)
+    assert b"data/weights.bin" in other.read_bytes()
+    for _ in range(2):
+        ort_attention.fuse(other, verify=False).save(tmp_path / "f.onnx")
+        running = ort_attention.InferenceSession(tmp_path / "f.onnx")
+    np.testing.assert_allclose(running.run(["logits"], prompt_feeds(running))[0], expected, atol=1e-4)
 
 
 def test_data_of_another_name_outlives_the_model_that_was_replaced(tmp_path):
@@ -294,6 +312,7 @@ def test_the_next_run_removes_what_a_kill_left(tmp_path, renames):
     assert set(snapshot(out)) == {"f.onnx", "f.onnx.data"}
 
 
+@pytest.mark.portable
 def test_two_writers_in_one_folder_leave_each_other_alone(tmp_path, expected):
     model = load_model(write_external(tmp_path / "model.onnx"))
     with save.Transaction() as slower:
