@@ -51,8 +51,6 @@ def table(run: Record, records: Sequence[Record]) -> str:
 
 def draw_chart(run: Record, records: Sequence[Record], path: Path) -> None:
     peers = [peer for peer in _peers(records) if peer != "limit"]
-    if "best" in peers:  # whole models: what a user has today, and the best that ONNX Runtime alone can give
-        peers = [peer for peer in peers if peer in ("original", "best", "builder")]
     rows = [(r["name"], {TITLES[peer]: ratio for peer in peers if (ratio := speedup(r, peer))}) for r in records]
     charts.draw_speedups(rows, run["machine"]["description"], path)
 

@@ -4,14 +4,16 @@ set(ORT_ATTENTION_ORT_HEADERS "" CACHE PATH "Where ONNX Runtime's headers are; m
 # Links neither ONNX Runtime nor Python, so that a host in any language loads the same file.
 function(add_operator_library target)
   set(ort ${PROJECT_SOURCE_DIR}/custom_ops/ort)
-  add_library(${target} MODULE ${ort}/cpu_kernel.cc ${ort}/kernel.cc ${ort}/library.cc ${ort}/node.cc
-                               ${ort}/register.cc ${ort}/scratch.cc)
+  set(kind MODULE)
+  if(APPLE)
+    set(kind SHARED)  # a module is a bundle there, which not every linker makes
+  endif()
+  add_library(${target} ${kind} ${ort}/cpu_kernel.cc ${ort}/kernel.cc ${ort}/library.cc ${ort}/node.cc
+                                ${ort}/register.cc ${ort}/scratch.cc)
   target_link_libraries(${target} PRIVATE oa_cpu oa_core)
   if(WIN32)
     set_target_properties(${target} PROPERTIES PREFIX lib)
-  elseif(APPLE)
-    set_target_properties(${target} PROPERTIES SUFFIX .dylib)
-  else()
+  elseif(NOT APPLE)
     # nodelete: see StayLoaded in library.h.
     target_link_options(${target} PRIVATE "LINKER:--version-script=${ort}/exports.map" "LINKER:-z,nodelete")
   endif()

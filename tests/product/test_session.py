@@ -11,6 +11,7 @@ import onnxruntime
 import pytest
 
 import ort_attention
+from ort_attention import _native
 from ort_attention.runtime import installation, sessions
 from tests.product.samples import decoder, logits_of, prompt_feeds, write_external, write_wide
 
@@ -126,6 +127,15 @@ def test_asking_for_cuda_never_runs_on_the_cpu(command, exported, monkeypatch):
     monkeypatch.setattr(ort_attention.graph.domain.native(), "backends", ["cpu", "cuda"])
     with pytest.raises(ort_attention.InputError, match="did not start"):
         ort_attention.InferenceSession(exported, providers=[CUDA, "CPUExecutionProvider"], verify=False)
+
+
+@pytest.mark.parametrize("version", ["0.0.1", _native.version])
+def test_the_cuda_wheel_serves_its_own_version_where_the_build_has_no_cuda(monkeypatch, tmp_path, version):
+    (folder := tmp_path / f"cuda-{version}").mkdir()
+    (library := folder / _native.path.name).symlink_to(_native.path)
+    monkeypatch.setattr(ort_attention, "__path__", [*ort_attention.__path__, str(tmp_path)])
+    is_wanted = version == _native.version and "cuda" not in _native.backends
+    assert _native._choose()[0] == (library if is_wanted else _native.path)
 
 
 def test_an_old_runtime_says_what_to_do(monkeypatch):
