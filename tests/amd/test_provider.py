@@ -177,7 +177,7 @@ def test_ours_goes_ahead_of_migraphx(models, through, monkeypatch, recwarn):
 
 def test_without_hip_kernels_migraphx_is_refused(monkeypatch):
     monkeypatch.delenv("ORT_ATTENTION_LIBRARY", raising=False)
-    monkeypatch.setitem(library._FILES, "hip", "absent.so")
+    monkeypatch.setattr(library, "_HIP_FILE", "absent.so")
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [plugin.MIGRAPHX_PROVIDER, CPU_PROVIDER])
     with pytest.warns(RuntimeWarning, match="misreads it.*ORT_ATTENTION_HIP=ON"):
         ort_attention.register(onnxruntime.SessionOptions())
