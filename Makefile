@@ -5,7 +5,7 @@ RUNTIME ?= $(if $(and $(shell command -v nvcc),$(shell nvidia-smi -L 2>/dev/null
 
 BIN := .venv/bin
 NATIVE_SOURCES := $(shell find custom_ops cmake -type f) CMakeLists.txt pyproject.toml
-CXX_FILES = $(shell find custom_ops examples tests -name '*.h' -o -name '*.cc' -o -name '*.cpp' -o -name '*.cu')
+CLANG_FORMATTED = $(shell find custom_ops examples tests -name '*.h' -o -name '*.cc' -o -name '*.cpp' -o -name '*.cu' -o -name '*.java')
 
 .PHONY: demo test lint format install wheels
 
@@ -25,14 +25,14 @@ test: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/clang-format --dry-run --Werror $(CLANG_FORMATTED)
 	$(BIN)/mypy
 	PYTHONPATH=python $(BIN)/lint-imports --no-cache
 
 format: install
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(CXX_FILES)
+	$(BIN)/clang-format -i $(CLANG_FORMATTED)
 
 # PRODUCTS chooses among those that release/build lists.
 wheels: .venv/tools
