@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib
+import math
 import os
 import shutil
 import tempfile
@@ -65,11 +66,15 @@ def _decoder(call: Generation, settings: Settings, work: Path) -> Measured:
     sizes = settings.device, settings.threads, call.tokens
     start = functools.partial(trials.decoder, steps=_STEPS, vocabulary=_vocabulary(export), greedy=_is_float32(built))
     contenders = {"original": start(built, *sizes, cache="static" if settings.device == "cuda" else "in place")}
-    fused = ort_attention.fuse(export, verify=False).model
+    # Two quantisers give two different models, so each is then verified against its own source, not against the other.
+    quantised = any(node.op_type == "MatMulNBits" for node in built.graph)
+    fuse = functools.partial(ort_attention.fuse, verify=quantised, require_verified=quantised)
+    fused = fuse(export).model
     contenders |= _with_variants(lambda: start(fused, *sizes), settings)
     if "rebuilt" in settings.peers:
-        contenders["rebuilt"] = start(ort_attention.fuse(built, verify=False).model, *sizes)
-    timings, wrong = trials.compare(contenders, [Batch((call.tokens,), call.tokens)], _limit(built), settings.seconds)
+        contenders["rebuilt"] = start(fuse(built).model, *sizes)
+    limit = math.inf if quantised else _limit(built)
+    timings, wrong = trials.compare(contenders, [Batch((call.tokens,), call.tokens)], limit, settings.seconds)
     return {"builder" if name == "original" else name: phases for name, phases in timings.items()}, wrong
 
 
