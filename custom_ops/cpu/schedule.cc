@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <new>
+#include <vector>
 
 #include "cpu/machine.h"
 #include "cpu/parallel.h"
@@ -32,20 +33,27 @@ class Tiler {
   template <class Visit>
   void ForEachTile(Visit visit) const {
     const int step = p_.mask.blocks.rows ? p_.mask.blocks.layouts : 1;
+    std::vector<Task> cuts;
     for (int entry = 0; entry < p_.batch; ++entry) {
       const Sequence s = ResolveSequence(p_, entry);
       if (s.queries == 0) continue;
+      // Every KV head is cut alike, and finding a tile's keys may take a look at each of its queries.
+      cuts.clear();
+      for (int member = 0; member < std::min(step, p_.group()); ++member) {
+        QueryTile heads{};
+        heads.entry = entry;
+        heads.member = member;
+        heads.members = CeilDiv(p_.group() - member, step);
+        heads.member_step = step;
+        CutRows(s, heads, cuts);
+      }
       const int together = HeadsTogether(s);
       for (int kv_head = 0; kv_head < p_.kv_heads; kv_head += together) {
-        for (int member = 0; member < std::min(step, p_.group()); ++member) {
-          QueryTile heads{};
-          heads.entry = entry;
-          heads.kv_head = kv_head;
-          heads.kv_heads = std::min(together, p_.kv_heads - kv_head);
-          heads.member = member;
-          heads.members = CeilDiv(p_.group() - member, step);
-          heads.member_step = step;
-          CutRows(s, heads, visit);
+        for (Task task : cuts) {
+          task.tile.kv_head = kv_head;
+          task.tile.kv_heads = std::min(together, p_.kv_heads - kv_head);
+          task.cycles = Cycles(task.tile, task.keys);
+          visit(task);
         }
       }
     }
@@ -76,8 +84,7 @@ class Tiler {
   }
 
   // The last queries come first, because under a causal mask they take the longest.
-  template <class Visit>
-  void CutRows(const Sequence& s, QueryTile tile, Visit& visit) const {
+  void CutRows(const Sequence& s, QueryTile tile, std::vector<Task>& cuts) const {
     for (int end = s.queries, begin; end > 0; end = begin) {
       begin = 0;
       if (p_.mask.blocks.rows) begin = std::max(end - 1 - (s.query_position + end - 1) % p_.mask.blocks.block_size, 0);
@@ -89,7 +96,7 @@ class Tiler {
         tile.skipped = static_cast<int>(row % tile.members);
         tile.rows = static_cast<int>(std::min(step, rows - row));
         const KeyRange keys = ReachOfQueries(p_, s, tile.entry, tile.first_query, tile.Query(tile.rows - 1)).some;
-        visit(Task{tile, keys, 0, 1, 0, Cycles(tile, keys)});
+        cuts.push_back({tile, keys, 0, 1, 0, 0});
       }
     }
   }
