@@ -18,7 +18,7 @@ enum class PairProducts { kAsFloats, kVectors, kTiles, kEmulatedTiles /* by the 
 struct Options {
   bool fast_math = false;
   PairProducts pairs = PairProducts::kAsFloats;
-  bool streams_through_l2 = false;  // where decode prefetches to; it changes no result
+  bool streams_through_l2 = false;  // where rows are prefetched to; it changes no result
 };
 
 // The fastest for this CPU, unless ORT_ATTENTION_AMX says otherwise. Throws Error for a wrong value.

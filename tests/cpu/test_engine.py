@@ -38,11 +38,25 @@ PREFILL_CASES = [
     encoder("bias_for_each_key", new=75, bias="random", bias_broadcast="q", softcap=3.0),
     encoder("negative_scale", new=40, scale=-0.2),
 ]
+# With this many rows a task has several panels, each of which begins and ends at a key tile of its own.
+MANY_PANELS = {"new": 420, "heads": 32, "kv_heads": 32, "head_size": 8}
+PANEL_CASES = [
+    encoder("panels_follow_a_window", left=30, right=50, **MANY_PANELS),
+    encoder("panels_see_only_padding", left=10, right=10, mask="left", **MANY_PANELS),
+    encoder("panels_end_between_tiles", ranges="chunks", mask="holes", **MANY_PANELS),
+    encoder("panels_of_documents", segments="runs", **MANY_PANELS),
+]
 
 
 @on(CPU_TARGETS)
 @pytest.mark.parametrize("case", PREFILL_CASES, ids=lambda case: case.name)
 def test_short_ways_through_prefill(case, target):
+    target.check(*prepared(case, target.dtype), label=case.name)
+
+
+@on(FLOAT32_TARGETS)
+@pytest.mark.parametrize("case", PANEL_CASES, ids=lambda case: case.name)
+def test_panels_begin_and_end_once(case, target):
     target.check(*prepared(case, target.dtype), label=case.name)
 
 

@@ -79,6 +79,7 @@ class Panel {
 
   void Attend(Prefetcher& prefetcher) const {
     if (keys_ == 0) return;
+    prefetcher.SpreadOver(keys_ + job_.p.value_head_size);
     MultiplyKeys(prefetcher);
     if (!ProductsAreScores(job_.p.scoring)) Rescore();
     Hide();

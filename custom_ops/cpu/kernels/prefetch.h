@@ -9,44 +9,56 @@ namespace oa::cpu::OA_ISA {
 
 enum Locality { kToL2 = 2, kToL1 = 3 };
 
-// For prefill tasks: lists of rows, into L2. It takes them in fours, which the lists' padding allows.
+// For a prefill panel: lists of rows. It takes a few rows at once, which the lists' padding allows.
 class Prefetcher {
  public:
   static constexpr int kColumnsPerStep = 8;  // of a product, at most
+  static constexpr int kRowsAtOnce = 4;
+
+  OA_INLINE explicit Prefetcher(bool to_l2) : to_l2_(to_l2) {}
 
   OA_INLINE void Add(const char* const* rows, int count, int bytes) {
-    if (count) *end_++ = {rows, rows + count, bytes};
+    *end_++ = {rows, rows + count, bytes};
     rows_ += count;
   }
 
-  OA_INLINE void AddKeys(const AttentionProblem& p, const KeyTile& tile) {
-    Add(tile.key, tile.count, RowBytes(p.cache.type, p.head_size));
-    Add(tile.value, tile.count, RowBytes(p.cache.type, p.value_head_size));
+  OA_INLINE void AddKeys(const AttentionProblem& p, const KeyTile& tile, int first, int most) {
+    if (first >= tile.count) return;
+    Add(tile.key + first, Min(most, tile.count - first), RowBytes(p.cache.type, p.head_size));
+    Add(tile.value + first, Min(most, tile.count - first), RowBytes(p.cache.type, p.value_head_size));
   }
 
   // All are on their way after products with this many columns.
-  OA_INLINE void SpreadOver(int columns) { fours_per_step_ = CeilDiv(rows_ * kColumnsPerStep, 4 * Max(columns, 1)); }
+  OA_INLINE void SpreadOver(int columns) { groups_per_step_ = CeilDiv(rows_ * kColumnsPerStep, kRowsAtOnce * columns); }
 
   OA_INLINE void Step() {
-    for (int fours = fours_per_step_; fours && list_ != end_; --fours) {
+    for (int groups = groups_per_step_; groups && list_ != end_; --groups) {
       const char* const* rows = list_->next;
-      for (int64_t at = 0, bytes = list_->bytes; at < bytes; at += kCacheLine) {
-        OA_UNROLL
-        for (int i = 0; i < 4; ++i) __builtin_prefetch(rows[i] + at, 0, kToL2);
-      }
-      list_->next = rows + 4;
-      list_ += rows + 4 >= list_->end;
+      to_l2_ ? Fetch<kToL2>(rows, list_->bytes) : Fetch<kToL1>(rows, list_->bytes);
+      list_->next = rows + kRowsAtOnce;
+      list_ += list_->next >= list_->end;
     }
   }
 
  private:
+  template <Locality To>
+  static OA_INLINE void Fetch(const char* const* rows, int64_t bytes) {
+    const auto fetch = [=](int64_t at) OA_INLINE_LAMBDA {
+      OA_UNROLL
+      for (int i = 0; i < kRowsAtOnce; ++i) __builtin_prefetch(rows[i] + at, 0, To);
+    };
+    for (int64_t at = 0; at < bytes; at += kCacheLine) fetch(at);
+    if (bytes % kCacheLine) fetch(bytes - 1);  // such rows begin within a line, and may reach one more
+  }
+
   struct List {
     const char* const* next;
     const char* const* end;
     int bytes;
   } lists_[4];
   List *list_ = lists_, *end_ = lists_;
-  int rows_ = 0, fours_per_step_ = 0;
+  int rows_ = 0, groups_per_step_ = 0;
+  const bool to_l2_;
 };
 
 // For decode tasks: the keys or the values of a tile, at the pace of the arithmetic. It follows all the streams at

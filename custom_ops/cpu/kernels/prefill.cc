@@ -149,50 +149,95 @@ int EvenTileKeys(KeyRange keys, int usual, int step) {
   return tiles > 4 ? usual : Min(RoundUp(CeilDiv(count, tiles), step), kMaxTileKeys);
 }
 
-// What the worker's next task begins with.
-void AimAtNextTask(const Job& job, TileShape shape, Prefetcher& prefetcher) {
-  const AttentionProblem& p = job.p;
-  const Task& next = *job.next_task;
-  const Sequence sequence = ResolveSequence(p, next.tile.entry);
-  const RowList& rows = job.memory.next_rows;
-  if (next.tile.entry != job.task.tile.entry || next.tile.kv_head != job.task.tile.kv_head ||
-      next.keys.begin != job.task.keys.begin) {
-    KeyWalker(p, sequence, next, shape, job.memory.walker).Next(job.memory.key_tiles[2]);
-    prefetcher.AddKeys(p, job.memory.key_tiles[2]);
+// The keys that the worker needs after a task's last tile, if they are known and are not that task's own.
+const KeyTile* FindNextTaskKeys(const Job& job, TileShape shape) {
+  const Task* next = job.next_task;
+  if (!next || next->tile.decode) return nullptr;
+  if (next->tile.entry == job.task.tile.entry && next->tile.kv_head == job.task.tile.kv_head &&
+      next->keys.begin == job.task.keys.begin) {
+    return nullptr;
   }
-  ListRows(p, next.tile, sequence, rows);
-  prefetcher.Add(rows.input, next.tile.rows, RowBytes(p.type, p.head_size));
-  prefetcher.Add(rows.output, next.tile.rows, RowBytes(p.type, p.value_head_size));
+  KeyTile& tile = job.memory.key_tiles[2];
+  KeyWalker(job.p, ResolveSequence(job.p, next->tile.entry), *next, shape, job.memory.walker).Next(tile);
+  return &tile;
+}
+
+// The queries of the panel that begins at `row`. After a task's last panel comes the next task's first.
+OA_INLINE void AimAtQueries(const Job& job, int row, int panel_rows, Prefetcher& prefetcher) {
+  const AttentionProblem& p = job.p;
+  const int bytes = RowBytes(p.type, p.head_size);
+  if (row < job.rows) return prefetcher.Add(job.memory.rows.input + row, Min(panel_rows, job.rows - row), bytes);
+  if (!job.next_task || job.next_task->tile.decode) return;
+  QueryTile tile = job.next_task->tile;
+  tile.rows = Min(tile.rows, panel_rows);
+  ListRows(p, tile, ResolveSequence(p, tile.entry), job.memory.next_rows);
+  prefetcher.Add(job.memory.next_rows.input, tile.rows, bytes);
+}
+
+// Where a key tile lies among those of its task.
+struct TileStep {
+  const KeyTile &tile, &next;
+  int walked;  // the earlier tiles' keys lie before this position; 0 if there are none
+
+  bool IsFirst() const { return walked == 0; }
+  bool IsLast() const { return next.count == 0; }
+  int End() const { return tile.count ? tile.position[tile.count - 1] + 1 : 0; }
+
+  bool Meets(KeyRange keys) const { return tile.count && keys.begin < End() && tile.position[0] < keys.end; }
+  bool StartedBefore(KeyRange keys) const { return !IsFirst() && keys.begin < walked; }
+  bool FinishedBefore(KeyRange keys) const { return !IsFirst() && keys.end <= tile.position[0]; }
+  bool Finishes(KeyRange keys) const { return IsLast() || keys.end <= next.position[0]; }
+};
+
+// A panel begins at the first key tile that it sees and ends at the last, so under a narrow mask few are open at once.
+// Each fetches its own output, the next panel's queries, and a share of the next keys. One head's rows fall into few of
+// a cache's sets, so fetching a whole task ahead is slower: on Zen 5, by up to a tenth.
+template <class Arithmetic>
+void AttendTile(const Job& job, const TileStep& step, const KeyTile* ahead, int panel_rows) {
+  const AttentionProblem& p = job.p;
+  const Workspace& memory = job.memory;
+  const int rows = PadToLanes(job.rows);
+  const TileOperands operands = FindOperands<Arithmetic>(job, step.tile);
+  int attending = 0;
+  for (int row = 0; row < rows; row += panel_rows) {
+    attending += step.Meets(ReachOfRows(job, row, Min(panel_rows, rows - row)).some);
+  }
+  const int share = ahead ? RoundUp(CeilDiv(ahead->count, Max(attending, 1)), Prefetcher::kRowsAtOnce) : 0;
+  for (int row = 0, fetched = 0; row < rows; row += panel_rows) {
+    // With one key tile, the panels take turns in one place, which stays in L1.
+    const int slot = step.IsFirst() && step.IsLast() ? 0 : row, count = Min(panel_rows, rows - row);
+    const PanelPlace place{row, count, memory.panel_queries + slot * job.query_stride(),
+                           memory.panel_values + slot * job.value_stride(), ReachOfRows(job, row, count)};
+    const KeyRange keys = place.reach.some;
+    if (step.FinishedBefore(keys)) continue;
+    const bool attends = step.Meets(keys), ends = step.Finishes(keys);
+    const bool begins = !step.StartedBefore(keys) && (attends || ends);
+    if (begins) BeginPanel<Arithmetic>(job, place);
+    if (attends) {
+      Prefetcher prefetcher(job.options.streams_through_l2);
+      if (ends) prefetcher.Add(memory.rows.output + row, count, RowBytes(p.type, p.value_head_size));
+      if (row + count < rows ? begins : ends) AimAtQueries(job, row + count, panel_rows, prefetcher);
+      if (ahead) prefetcher.AddKeys(p, *ahead, fetched, share);
+      fetched += share;
+      AttendPanel<Arithmetic>(job, step.tile, operands, place, prefetcher);
+    }
+    if (ends) EndPanel(job, place);
+  }
 }
 
 template <class Arithmetic>
 void AttendPanels(const Job& job) {
-  const AttentionProblem& p = job.p;
-  const Workspace& memory = job.memory;
-  const int rows = PadToLanes(job.rows), panel_rows = ChoosePanelRows(job);
+  const int panel_rows = ChoosePanelRows(job);
   const TileShape shape{EvenTileKeys(job.task.keys, Arithmetic::kTileKeys, Arithmetic::kBlockKeys), 1};
   [[maybe_unused]] const typename Arithmetic::Scope scope{};
-  bool first = true;
+  int walked = 0;
   const auto attend = [&](const KeyTile& tile, const KeyTile& next) {
-    const bool last = next.count == 0;
-    const TileOperands operands = FindOperands<Arithmetic>(job, tile);
-    Prefetcher prefetcher;
-    prefetcher.AddKeys(p, next);
-    if (last && job.next_task && !job.next_task->tile.decode) AimAtNextTask(job, shape, prefetcher);
-    prefetcher.SpreadOver(CeilDiv(job.rows, panel_rows) * (tile.count + p.value_head_size));
-    for (int row = 0; row < rows; row += panel_rows) {
-      // With one key tile, the panels take turns in one place, which stays in L1.
-      const int slot = first && last ? 0 : row, count = Min(panel_rows, rows - row);
-      const PanelPlace place{row, count, memory.panel_queries + slot * job.query_stride(),
-                             memory.panel_values + slot * job.value_stride(), ReachOfRows(job, row, count)};
-      if (first) BeginPanel<Arithmetic>(job, place);
-      if (tile.count) AttendPanel<Arithmetic>(job, tile, operands, place, prefetcher);
-      if (last) EndPanel(job, place);
-    }
-    first = false;
+    const TileStep step{tile, next, walked};
+    AttendTile<Arithmetic>(job, step, step.IsLast() ? FindNextTaskKeys(job, shape) : &next, panel_rows);
+    walked = step.End();
   };
   job.ForEachKeyTile(shape, attend);
-  if (first) attend(memory.key_tiles[0], memory.key_tiles[0]);
+  if (walked == 0) attend(job.memory.key_tiles[0], job.memory.key_tiles[0]);
 }
 
 }  // namespace
