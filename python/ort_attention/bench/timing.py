@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 Sample = TypeVar("Sample")
+_LONGEST_TURN = 0.1  # seconds; a shared host's speed changes within a few
 
 
 @dataclass(frozen=True)
@@ -41,18 +43,20 @@ def take_turns(
 ) -> dict[str, list[Sample]]:
     """Each contender returns one sample a call, and gets about `seconds` in all: at least one call in each round.
 
+    There are at least `rounds`, and more if `seconds` leave time.
     `pause` seconds pass before each turn. No round begins once `patience` seconds have passed.
     """
     samples: dict[str, list[Sample]] = {name: [] for name in contenders}
-    end = time.perf_counter() + patience
-    for _ in range(rounds):
+    end, turn, spent = time.perf_counter() + patience, min(seconds / rounds, _LONGEST_TURN), 0.0
+    for done in itertools.count(1):
         for name, sample in contenders.items():
             if pause:
                 time.sleep(pause)
-            deadline = time.perf_counter() + seconds / rounds
+            start = time.perf_counter()
             samples[name].append(sample())
-            while time.perf_counter() < deadline:
+            while time.perf_counter() < start + turn:
                 samples[name].append(sample())
-        if time.perf_counter() > end:
+            spent += time.perf_counter() - start
+        if time.perf_counter() > end or (done >= rounds and spent >= seconds * len(contenders)):
             break
     return samples
