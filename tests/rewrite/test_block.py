@@ -307,3 +307,15 @@ def _in_memory(path):
     for value in model.graph.initializers.values():
         value.const_value = ir.tensor(np.array(value.const_value.numpy()), name=value.name)
     return model
+
+
+def test_a_float32_stream_whose_norms_give_float16():
+    def normalise(g, x):
+        return g.Mul(g.vector().astype(np.float16), g.Cast(g.rms(x), to=FLOAT16))
+
+    def linear(g, x, rows, columns):
+        return g.Cast(g.MatMul(g.Cast(x, to=FLOAT16), g.weight(rows, columns).astype(np.float16)), to=FLOAT)
+
+    fused, _ = check_decoder(Transformer(normalise=normalise, linear=linear).model(), STEPS[1:], 5e-3, padded=False)
+    norms = [node for node in fused.graph if node.op_type == "AddNorm"]
+    assert [(node.outputs[0].dtype, len(node.inputs) > 3) for node in norms] == [(FLOAT, True)] * 4

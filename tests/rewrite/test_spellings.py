@@ -298,6 +298,18 @@ def test_a_long_window_is_found_without_a_cache():
     assert report.windows == [32768]
 
 
+def test_float16_scores_with_values_that_were_widened():
+    """As torch's tracer writes a float16 model whose mask is in float32."""
+
+    def attend(g, *qkv):
+        q, k, v = (g.Cast(each, to=FLOAT16) for each in qkv)
+        scores = g.Cast(g.MatMul(q, g.Transpose(g.repeat(k), perm=[0, 1, 3, 2])), to=FLOAT)
+        return g.merge_heads(g.MatMul(g.Softmax(g.masked(g.scale(scores))), g.Cast(g.repeat(v), to=FLOAT)))
+
+    _, report = check_decoder(Decoder(has_cache=False, attend=attend).model(), STEPS[:1], tolerance=4e-3)
+    assert set(report.layers[0].absorbed) == LLAMA - {"rotary", "cache"}
+
+
 def test_casts_round_a_float16_softmax_go():
     def attend(g, *qkv):
         q, k, v = (g.Cast(each, to=FLOAT16) for each in qkv)

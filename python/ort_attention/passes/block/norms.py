@@ -64,7 +64,10 @@ def _is_read_elsewhere(site: Site, total: ir.Value, result: ir.Value) -> bool:
 def _fuse(site: Site, result: ir.Value) -> Norm | None:
     survey, dtype = site.survey, site.survey.dtype(result)
     norm = read_norm(survey, result, dtype, site.is_private) if dtype in FLOATS else None
-    if norm is None or survey.dtype(norm.source) != dtype or len(survey.dims(result)) > _MAX_RANK:
+    if norm is None or len(survey.dims(result)) > _MAX_RANK:
+        return None
+    # A residual stream may be in float32 where the rest is not.
+    if (dtype := survey.dtype(norm.source)) not in (survey.dtype(result), ir.DataType.FLOAT):
         return None
     if norm.residual is not None and not _repeats_over(site, norm.residual, norm.source):
         return None
@@ -77,7 +80,7 @@ def _fuse(site: Site, result: ir.Value) -> Norm | None:
     attributes = {"epsilon": float(norm.epsilon), "rms": int(norm.rms)}
     attributes |= {"weight_offset": weighting[1]} if weighting[1] else {}
     totals = [whole.total] if whole.total is not None and _is_read_elsewhere(site, whole.total, result) else []
-    site.add("AddNorm", inputs, attributes, result, *totals)
+    site.add("AddNorm", inputs, attributes, result, *totals, dtype=dtype)
     return norm
 
 

@@ -76,14 +76,16 @@ def find_outputs(context: Context, block: Block) -> list[Output]:
 
 
 def _working_type(survey: Survey, block: Block, output: ir.Value) -> ir.DataType:
-    """Attention that is widened to float32 and narrowed again needs no casts: the operator sums in float32."""
+    """Values that were widened to float32 need not be, if the scores or the output are rounded as narrowly.
+
+    The operator sums in float32 anyway.
+    """
     dtype = survey.dtype(block.value.value)
-    if dtype == ir.DataType.FLOAT and any(
-        survey.dtype(stop.view.value) == survey.dtype(output)
-        for stop in walk_back(survey, Stop(block.value), dtype, scaled=False)
-    ):
-        dtype = survey.dtype(output)
     types = {dtype, *block.types, *(survey.dtype(view.value) for view in (block.query, block.key))}
+    if dtype == ir.DataType.FLOAT:
+        earlier = (survey.dtype(stop.view.value) for stop in walk_back(survey, Stop(block.value), dtype, scaled=False))
+        narrow = {survey.dtype(output), *block.types} - {dtype}
+        types.add(dtype := next((each for each in earlier if each in narrow), dtype))
     if strange := [each for each in types if each not in FLOATS]:
         raise Refusal(f"the attention works in {strange[0].name.lower()}", "export it in float32, float16 or bfloat16")
     if not types <= {dtype, ir.DataType.FLOAT}:
