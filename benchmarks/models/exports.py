@@ -18,7 +18,8 @@ _SMOLLM2, _QWEN3 = "HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen3-0.6B"
 
 
 def _optimum(repository: str, task: str, dtype: str = "fp32") -> str:
-    return f"optimum.exporters.onnx -m {repository} --task {task}-with-past --dtype {dtype} {{out}}"
+    # Not the module optimum.exporters.onnx, which takes --dtype and ignores it.
+    return f"optimum.commands.optimum_cli export onnx -m {repository} --task {task}-with-past --dtype {dtype} {{out}}"
 
 
 def _builder(repository: str, precision: str, device: str) -> str:
@@ -38,7 +39,7 @@ EXPORTS = {
     "Qwen3-builder": _builder(_QWEN3, "fp16", "cuda"),
     "whisper-tiny": _optimum("openai/whisper-tiny", "automatic-speech-recognition"),
     "whisper-small": _optimum("openai/whisper-small", "automatic-speech-recognition"),
-    "whisper-small-fp16": _optimum("openai/whisper-small", "automatic-speech-recognition", "fp16"),
+    "whisper-small-fp16": "benchmarks.models.float16 {folder}/whisper-small {out}",
     "flan-t5-small": _optimum("google/flan-t5-small", "text2text-generation"),
 }
 
