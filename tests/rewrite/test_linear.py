@@ -5,11 +5,11 @@ import onnx
 import pytest
 
 from ort_attention import unfuse_model
-from ort_attention.runtime.installation import has_kernel
+from ort_attention.runtime.installation import has_operator
 from tests.rewrite.compare import check_on, open_session, operators, rewritten, run
 from tests.rewrite.graphs import FLOAT, Graph
 
-pytestmark = pytest.mark.skipif(not has_kernel("com.microsoft", "LinearAttention"), reason="ONNX Runtime is too old")
+pytestmark = pytest.mark.skipif(not has_operator("com.microsoft", "LinearAttention"), reason="ONNX Runtime is too old")
 
 HEADS, KEY, VALUE, CHUNK = 2, 3, 5, 4
 CHANNELS = {"q": [KEY], "k": [KEY], "v": [VALUE], "g": [], "beta": []}

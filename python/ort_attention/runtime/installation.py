@@ -40,13 +40,14 @@ def version_of(module: ModuleType) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", module.__version__)[:2]))
 
 
-def has_kernel(domain: str, operator: str) -> bool:
-    """Whether the installed ONNX Runtime, if there is one, can run an operator."""
+def has_operator(domain: str, operator: str) -> bool:
+    """Whether the installed ONNX Runtime, if there is one, knows an operator."""
     try:
-        kernels = onnxruntime().capi.onnxruntime_pybind11_state.get_all_opkernel_def()
+        # Not the list of kernels: that starts every provider, which can crash onnxruntime-gpu.
+        schemas = onnxruntime().capi.onnxruntime_pybind11_state.get_all_operator_schema()
     except InputError:
         return False
-    return any((kernel.domain, kernel.op_name) == (domain, operator) for kernel in kernels)
+    return any((schema.domain, schema.name) == (domain, operator) for schema in schemas)
 
 
 def import_problem(error: Exception) -> str:

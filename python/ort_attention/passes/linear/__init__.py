@@ -16,7 +16,7 @@ from ort_attention.passes.linear.delta_rule import DeltaRule, chunked_output, re
 from ort_attention.passes.linear.sums import Sums
 from ort_attention.passes.options import Options
 from ort_attention.passes.report import Change
-from ort_attention.runtime.installation import has_kernel
+from ort_attention.runtime.installation import has_operator
 
 __all__ = ["OPERATOR", "fuse_linear_attention"]
 
@@ -61,7 +61,7 @@ def _standard(build: Builder, facts: Facts, replacements: dict[ir.Value, ir.Valu
 
 def fuse_linear_attention(model: ir.Model, options: Options) -> list[Change]:
     has_any = any(op(node) == OPERATOR or chunked_output(node) for node in model.graph.all_nodes())
-    if options.attention_only or not has_any or not has_kernel(MICROSOFT, OPERATOR):
+    if options.attention_only or not has_any or not has_operator(MICROSOFT, OPERATOR):
         return []
     root, facts, count, rules = Builder.of(model), Facts(model.graph), 0, []
     for build in list(map(root.within, model.graphs())):
