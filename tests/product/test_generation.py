@@ -60,6 +60,11 @@ def test_a_model_that_counts_its_mask_can_be_static(fused):
     np.testing.assert_allclose(logits_along(generator), logits_along(Generator(decoder(), capacity=40)), atol=1e-4)
 
 
+def test_a_static_model_that_counts_its_mask_takes_a_padded_prompt():
+    checks = ort_attention.fuse(build_contrib_decoder(DecoderConfig()), static_cache=True).verification.checks
+    assert any("right padding" in check.name for check in checks)
+
+
 def test_a_full_cache_and_a_model_that_is_no_decoder_are_refused():
     generator = Generator(fused_decoder(), capacity=9)
     generator.prefill(TOKENS[:9])

@@ -19,7 +19,7 @@ from ort_attention.analysis.symbolic.expressions import Expr, as_atom, has_kind,
 from ort_attention.analysis.symbolic.geometry import cuts
 from ort_attention.analysis.symbolic.scalars import whole_number
 from ort_attention.graph.builder import Builder
-from ort_attention.graph.operators import LENGTH_INPUT, is_our_attention, named_inputs, schema
+from ort_attention.graph.operators import LENGTH_INPUT, is_our_attention, named_inputs, schema, set_input
 from ort_attention.graph.reading import (
     attribute,
     node_name,
@@ -166,6 +166,16 @@ class _Rewirer:
             else:
                 self.move_to_device(layer, place)
 
+    def _count_real_queries(self, layer: ir.Node) -> None:
+        """A prompt that is padded on the right has fewer keys than tokens. With a capacity as its total, the node
+        must be told so."""
+        inputs, build = named_inputs(layer), self.build
+        is_counted = "seqlens_k" in inputs and not self.survey.facts[inputs["seqlens_k"]].from_shapes
+        if is_counted and appends(layer) and attribute(layer, "causal", 1) and "query_seqlens" not in inputs:
+            keys = build("Add", build("Reshape", inputs["seqlens_k"], [-1]), build.constant([1], ir.DataType.INT32))
+            tokens = on_device(build, build.vector([self.lengths.size(self.tokens, self.query)]), build.vector([1]))
+            set_input(layer, "query_seqlens", build("Min", keys, tokens))
+
     def _check_mask_readers(self, value: ir.Value, spare: _Spare) -> None:
         """The mask gets wider, with zeros. A sum of it takes no notice, nor do our nodes of keys past the length."""
         if value in self._widened:
@@ -222,6 +232,7 @@ class _Rewirer:
         for node in nodes:
             if is_our_attention(node):
                 self._rewire_layer(node)
+                self._count_real_queries(node)
             elif not all(facts[value].from_shapes for value in node.outputs) or node.outputs[0].is_graph_output():
                 for place, source in enumerate(node.inputs):
                     is_shape = (
