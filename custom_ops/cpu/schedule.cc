@@ -21,7 +21,7 @@ constexpr int kMinSplitCycles = 25'000;
 constexpr int kSplitAlignment = 16;  // the smallest page
 constexpr int kMaxPrefillRows = 512;
 constexpr int kMaxDecodeRows = 128;
-// Short prefill tasks go to a worker in runs: neighbouring heads share pages, and each task fetches for the next.
+// Short tasks go to a worker in runs: neighbouring heads share pages, and each task fetches for the next.
 constexpr int kCyclesPerRun = 1'000'000, kLongestRun = 16;
 
 class Tiler {
@@ -178,10 +178,7 @@ Schedule MakeSchedule(const AttentionProblem& p, const TileLimits& limits, Scrat
 
   // The threads end together if the last tasks get ever shorter.
   schedule.workers = CountWorkers(schedule.count, cycles);
-  if (schedule.any_prefill) {
-    schedule.longest_run =
-        static_cast<int>(std::clamp<double>(kCyclesPerRun * schedule.count / cycles, 1, kLongestRun));
-  }
+  schedule.longest_run = static_cast<int>(std::clamp<double>(kCyclesPerRun * schedule.count / cycles, 1, kLongestRun));
   if (schedule.workers > 1) {
     Task* end = schedule.tasks + schedule.count;
     std::sort(end - std::min<int64_t>(schedule.count, max_partials), end,

@@ -133,7 +133,8 @@ class Sweep {
 
   OA_INLINE void AddValues(const KeyTile& tile, const KeyTile& next) {
     if (adjacent_ && reading_.awaits) AwaitRows(tile.value, tile.count, value_bytes_);
-    const KeyTile& fetched = next.count ? next : tile;
+    const KeyTile* after = next.count ? &next : job_.NextTaskKeys(shape());
+    const KeyTile& fetched = after && after->count ? *after : tile;
     keys_ahead_.Aim(fetched.key, fetched.count);
     ForEachRowBlock(&RowBlockKernels::add_values, tile, keys_ahead_);
   }

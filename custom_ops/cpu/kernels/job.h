@@ -87,6 +87,19 @@ struct Job {
     }
   }
 
+  // The keys that the worker needs after this task's last tile, if they are known and are not this task's own.
+  const KeyTile* NextTaskKeys(TileShape shape) const {
+    const Task* next = next_task;
+    if (!next || next->tile.decode != task.tile.decode) return nullptr;
+    if (next->tile.entry == task.tile.entry && next->tile.kv_head == task.tile.kv_head &&
+        next->keys.begin == task.keys.begin) {
+      return nullptr;
+    }
+    KeyTile& tile = memory.key_tiles[2];
+    KeyWalker(p, ResolveSequence(p, next->tile.entry), *next, shape, memory.walker).Next(tile);
+    return &tile;
+  }
+
   OA_INLINE const char* BiasAt(int row, int position) const {
     return ElementAt(p.scoring.bias.data, p.type, memory.bias_rows[row].At(p.columns, sequence, position));
   }

@@ -149,19 +149,6 @@ int EvenTileKeys(KeyRange keys, int usual, int step) {
   return tiles > 4 ? usual : Min(RoundUp(CeilDiv(count, tiles), step), kMaxTileKeys);
 }
 
-// The keys that the worker needs after a task's last tile, if they are known and are not that task's own.
-const KeyTile* FindNextTaskKeys(const Job& job, TileShape shape) {
-  const Task* next = job.next_task;
-  if (!next || next->tile.decode) return nullptr;
-  if (next->tile.entry == job.task.tile.entry && next->tile.kv_head == job.task.tile.kv_head &&
-      next->keys.begin == job.task.keys.begin) {
-    return nullptr;
-  }
-  KeyTile& tile = job.memory.key_tiles[2];
-  KeyWalker(job.p, ResolveSequence(job.p, next->tile.entry), *next, shape, job.memory.walker).Next(tile);
-  return &tile;
-}
-
 // The queries of the panel that begins at `row`. After a task's last panel comes the next task's first.
 OA_INLINE void AimAtQueries(const Job& job, int row, int panel_rows, Prefetcher& prefetcher) {
   const AttentionProblem& p = job.p;
@@ -233,7 +220,7 @@ void AttendPanels(const Job& job) {
   int walked = 0;
   const auto attend = [&](const KeyTile& tile, const KeyTile& next) {
     const TileStep step{tile, next, walked};
-    AttendTile<Arithmetic>(job, step, step.IsLast() ? FindNextTaskKeys(job, shape) : &next, panel_rows);
+    AttendTile<Arithmetic>(job, step, step.IsLast() ? job.NextTaskKeys(shape) : &next, panel_rows);
     walked = step.End();
   };
   job.ForEachKeyTile(shape, attend);
