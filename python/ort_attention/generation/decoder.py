@@ -232,10 +232,21 @@ class Decoder:
             binding = self._bind(rows, on_host, {self._logits: logits})
             inputs = InputBuffer(feeds, binding, self.device)
             rows.fixed = FixedStep(inputs, logits, binding, self._run_options(next(self._graphs)))
+            self._capture(rows, rows.fixed, feeds)
         rows.fixed.inputs.upload(feeds)
         call(self._session, rows.fixed.binding, rows.fixed.options, rows.length)
         result = rows.fixed.logits.numpy()
         return result.copy() if self.device == "cpu" else result  # on the CPU it is a view of the buffer
+
+    def _capture(self, rows: Rows, step: FixedStep, feeds: dict[str, np.ndarray]) -> None:
+        """The call that captures a graph runs it several times. A cache takes no notice, but a state moves on."""
+        states = [rows.carried[entry.name] for entry in self._signature.carried if entry.role == Role.STATE]
+        if self.replays and states:
+            saved = [state.numpy() for state in states]
+            step.inputs.upload(feeds)
+            call(self._session, step.binding, step.options, rows.length)
+            for state, array in zip(states, saved, strict=True):
+                state.update_inplace(array)
 
 
 def call(session: Any, binding: Any, options: Any, length: int) -> None:
