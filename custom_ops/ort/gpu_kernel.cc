@@ -6,6 +6,7 @@
 #include "gpu/runtime/device.h"
 #include "gpu/runtime/memory.h"
 #include "ort/kernel.h"
+#include "ort/library.h"
 #include "ort/plugin/name.h"
 #include "ort/stream_scratch.h"
 
@@ -89,6 +90,7 @@ class GpuKernel : public Kernel {
  private:
   void Report(gpu::Choice choice) const {
     if (!choice.kernel || last_kernel_.exchange(choice.kernel, std::memory_order_relaxed) == choice.kernel) return;
+    newest_gpu_kernel = choice.kernel;
     const std::string words = Join("attention runs on the kernel '", choice.kernel, "'");
     Log(ORT_LOGGING_LEVEL_INFO, words);
     if (choice.slow_because && IsNews(words + choice.slow_because)) {

@@ -51,6 +51,8 @@ OA_EXPORT const char* OrtAttentionDescribe() noexcept {
   return text.c_str();
 }
 
+OA_EXPORT const char* OrtAttentionTakeGpuKernel() noexcept { return ort::newest_gpu_kernel.exchange(nullptr); }
+
 OA_EXPORT double OrtAttentionMeasureFma(const char* isa, int threads, char* error) {
   return Guard(error, [&] { return cpu::MeasureFma(isa, threads); });
 }

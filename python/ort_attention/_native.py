@@ -55,6 +55,12 @@ def cpu_isas() -> list[str]:
     return list(_facts["cpu_isas"])
 
 
+def take_gpu_kernel() -> str | None:
+    """The attention kernel that a node on a GPU has begun to use since the last call of this, if any."""
+    _library.OrtAttentionTakeGpuKernel.restype = ctypes.c_char_p
+    return (_library.OrtAttentionTakeGpuKernel() or b"").decode() or None
+
+
 def measure_fma(isa: str, threads: int) -> float:
     """GFLOP/s of independent fused multiply-adds."""
     return _measure(_library.OrtAttentionMeasureFma, isa.encode(), threads)

@@ -8,7 +8,7 @@ import importlib.metadata
 import os
 import platform
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ort_attention.cli import options, terminal
 from ort_attention.errors import InputError, describe_error
@@ -17,7 +17,17 @@ from ort_attention.runtime import plugin
 from ort_attention.runtime.installation import onnxruntime, overlap_problem
 from ort_attention.runtime.library import get_library_path
 
+if TYPE_CHECKING:
+    import numpy as np
+
 _CAPABILITY_ATTRIBUTES = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
+# The type, tokens and head size of the calls whose GPU kernels are named.
+_TRIALS = {
+    "float16 prefill, heads of 64": ("float16", 256, 64),
+    "float16 prefill, heads of 128": ("float16", 256, 128),
+    "float16 decode": ("float16", 1, 128),
+    "float32 prefill": ("float32", 256, 64),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,11 +55,13 @@ def run(args: argparse.Namespace) -> int:
         "problem": runtime_problem or overlap_problem(),
     }
     backends = {name: _backend(name, runtime_problem, bool(gpus)) for name in ("cpu", "cuda", "hip")}
+    kernels = {call: _gpu_kernel(*trial) for call, trial in _TRIALS.items() if backends["cuda"]["usable"]}
     if args.json:
-        terminal.print_json(facts | {"backends": backends})
+        terminal.print_json(facts | {"backends": backends, "cuda_kernels": kernels})
         return 0
     rows = [(name.replace("_", " "), ", ".join(v) if isinstance(v, list) else v) for name, v in facts.items() if v]
     rows += [(f"{name} backend", state["reason"] or "works") for name, state in backends.items()]
+    rows += [(f"kernel for {call}", kernel) for call, kernel in kernels.items() if kernel]
     terminal.print_table(("", ""), rows)
     return 0
 
@@ -78,21 +90,41 @@ def _find_amd_host() -> None:
         plugin.load(get_library_path("hip"))
 
 
-def _try_a_node(device: str) -> None:
-    """A quarter turn of one pair of channels. Only a real run shows that driver, runtime and kernels fit together."""
-    import numpy as np
+def _run_node(op: str, feeds: dict[str, np.ndarray], device: str, **attributes: int) -> np.ndarray:
+    """The first output. Only a real run shows that driver, runtime and kernels fit together."""
     import onnx_ir as ir
 
     from ort_attention.runtime import sessions
 
-    arrays = {"x": [[[1, 0]]], "position": [0], "cos": [[0]], "sin": [[1]]}
-    feeds = {name: np.array(data, np.int64 if name == "position" else np.float32) for name, data in arrays.items()}
-    inputs = [ir.val(name, ir.DataType.from_numpy(array.dtype), array.shape) for name, array in feeds.items()]
-    node = ir.node("RotaryEmbedding", inputs, domain=DOMAIN, outputs=[ir.val("y", ir.DataType.FLOAT)])
-    graph = ir.Graph(inputs, node.outputs, nodes=[node], opset_imports={"": 18, DOMAIN: OPSET}, name="info")
-    session = sessions.create_session(ir.Model(graph, ir_version=8), sessions.quiet_options(1), device)
-    if (result := session.run(None, feeds)[0].ravel().tolist()) != [0, 1]:
+    given = {name: ir.val(name, ir.DataType.from_numpy(array.dtype), array.shape) for name, array in feeds.items()}
+    inputs, output = (
+        [*map(given.get, native().operators()[op]["inputs"])],
+        ir.val("y", next(iter(given.values())).dtype),
+    )
+    node = ir.node(op, inputs, attributes, domain=DOMAIN, outputs=[output])
+    graph = ir.Graph([*given.values()], [output], nodes=[node], opset_imports={"": 18, DOMAIN: OPSET}, name="info")
+    return sessions.create_session(ir.Model(graph, ir_version=8), sessions.quiet_options(1), device).run(None, feeds)[0]
+
+
+def _try_a_node(device: str) -> None:
+    """A quarter turn of one pair of channels."""
+    import numpy as np
+
+    arrays = {"input": [[[1, 0]]], "cos_cache": [[0]], "sin_cache": [[1]]}
+    feeds = {name: np.array(data, np.float32) for name, data in arrays.items()} | {
+        "position_ids": np.zeros(1, np.int64)
+    }
+    if (result := _run_node("RotaryEmbedding", feeds, device).ravel().tolist()) != [0, 1]:
         raise InputError(f"a trial rotation gave {result}, not [0, 1]")
+
+
+def _gpu_kernel(dtype: str, tokens: int, head_size: int) -> str | None:
+    import numpy as np
+
+    feeds = dict.fromkeys(("query", "key", "value"), np.zeros((1, tokens, head_size), dtype))
+    feeds |= {"seqlens_k": np.array([tokens - 1], np.int32), "total_sequence_length": np.array(tokens, np.int32)}
+    failure = _problem(lambda: _run_node("GroupQueryAttention", feeds, "cuda", num_heads=1, kv_num_heads=1))
+    return failure or native().take_gpu_kernel()
 
 
 def _gpus() -> list[str]:
