@@ -11,6 +11,8 @@ from models.decoder import DecoderConfig, build_decoder
 from ort_attention.files import save_model
 from ort_attention.generation import Generator
 from tests.product.samples import CORPUS
+from tests.product.test_batches import MODELS, PROMPTS, STEPS, along
+from tests.rewrite.seq2seq import write_folder
 
 DEVICE, PROVIDER = "cuda", "CUDAExecutionProvider"
 pytestmark = pytest.mark.skipif(PROVIDER not in onnxruntime.get_available_providers(), reason="no CUDA provider")
@@ -94,3 +96,31 @@ def test_an_8_bit_cache_gives_the_answers_of_the_cpu(fused, kind):
     model = ort_attention.fuse(fused, kv_cache=kind, calibrate=[TOKENS[:128].tolist()], verify=False).model
     on_gpu, on_cpu = (logits_along(Generator(model, capacity=80, device=d), 70, TOKENS[:80]) for d in (DEVICE, "cpu"))
     assert_close(on_gpu, on_cpu, 3e-2)  # a value near a tie may take the other code
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_batches_chunks_and_states_give_the_answers_of_the_cpu(name):
+    model = MODELS[name][0]()
+    for prompts, steps, batched in ((PROMPTS, STEPS, True), (PROMPTS[0], STEPS[0], False)):
+        on_gpu, on_cpu = (Generator(model, capacity=10, batched=batched, chunk=3, device=d) for d in (DEVICE, "cpu"))
+        for _ in range(2):
+            assert_close(along(on_gpu, prompts, steps), along(on_cpu, prompts, steps))
+    assert on_gpu.replays == (name in ("fused", "static", "hybrid", "static hybrid")), on_gpu.notes
+
+
+@pytest.mark.parametrize("is_merged", [True, False])
+def test_an_encoder_decoder_replays_its_steps(command, tmp_path, is_merged):
+    (tmp_path / "original").mkdir()
+    source = write_folder(tmp_path / "original", is_merged=is_merged)
+    assert command("fuse", source, "-o", tmp_path / "fused", "--static-cache", "--no-verify").status == 0
+    replayed, plain = Generator(tmp_path / "fused", capacity=12, device=DEVICE), Generator(source, capacity=12)
+    assert replayed.replays, replayed.notes
+    for prompts in ([[5, 6, 7], [8]], [[9, 3], [4, 20, 21]], [[30, 31]]):
+        steps = [[token] * len(prompts) for token in range(3, 9)]
+        assert_close(along(replayed, prompts, steps), along(plain, prompts, steps))
+
+
+def test_info_names_the_kernels(command, monkeypatch):
+    assert command("info", "--json").json["cuda_kernels"]["float16 decode"] == "sm80, decode"
+    monkeypatch.setenv("ORT_ATTENTION_GPU_KERNELS", "portable")
+    assert set(command("info", "--json").json["cuda_kernels"].values()) == {"portable"}

@@ -1,12 +1,11 @@
 """The caches of encoder-decoders, over several steps with the buffers really shared."""
 
 import numpy as np
-import onnxruntime
 import pytest
 
 import ort_attention
 from ort_attention import Generator
-from tests.rewrite.compare import open_session, operators, run
+from tests.rewrite.compare import on_device, open_session, operators, run
 from tests.rewrite.seq2seq import Step, merged, write_folder
 
 CAPACITY = 12
@@ -24,7 +23,7 @@ def assert_same_in_place(original, model, counts=(3, 1, 2, 1)):
     feeds["encoder_hidden_states"] = random.standard_normal((2, 5, 32), np.float32)
     feeds["encoder_attention_mask"] = np.array([[1] * 5, [1, 1, 1, 0, 0]])
     buffers = {name: np.full((2, 4, CAPACITY, 8), np.nan, np.float32) for name in names if "decoder" in name}
-    shared = {name: onnxruntime.OrtValue.ortvalue_from_numpy(buffer) for name, buffer in buffers.items()}
+    shared = {name: on_device(buffer) for name, buffer in buffers.items()}
     for count, total in zip(counts, np.cumsum(counts), strict=True):
         feeds |= {"input_ids": random.integers(50, size=(2, count)), "use_cache_branch": np.array([total > count])}
         feeds["attention_mask"] = np.ones((2, total), np.int64)
@@ -34,15 +33,16 @@ def assert_same_in_place(original, model, counts=(3, 1, 2, 1)):
             feeds["attention_mask"] = np.pad(feeds["attention_mask"], ((0, 0), (0, CAPACITY - total)))
         binding = after.io_binding()
         for name in names:
-            binding.bind_ortvalue_input(name, shared.get(name) or onnxruntime.OrtValue.ortvalue_from_numpy(feeds[name]))
+            binding.bind_ortvalue_input(name, shared.get(name) or on_device(feeds[name]))
         for name in expected:
             buffer = shared.get(name.replace("present", "past_key_values"))
             binding.bind_ortvalue_output(name, buffer) if buffer else binding.bind_output(name)
+        binding.synchronize_inputs()
         after.run_with_iobinding(binding)
         for (name, wanted), got in zip(expected.items(), binding.copy_outputs_to_cpu(), strict=True):
             past = name.replace("present", "past_key_values")
             if wanted.size:
-                np.testing.assert_allclose(buffers[past][:, :, :total] if past in buffers else got, wanted, atol=2e-4)
+                np.testing.assert_allclose(got[:, :, :total] if past in buffers else got, wanted, atol=2e-4)
                 feeds[past] = wanted
             else:
                 assert not got.size

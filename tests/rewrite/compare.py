@@ -1,5 +1,7 @@
 """Runs a model before and after the rewrite. It shares nothing with the product's own verification."""
 
+import os
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -11,6 +13,12 @@ from ort_attention.passes.pipeline import rewrite_model
 
 # (past, new) tokens: a prompt, a decode step and a continued prefill.
 STEPS = ((0, 9), (9, 1), (7, 4))
+# Where the rewritten models run. The originals stay on the CPU.
+DEVICE = os.environ.get("ORT_ATTENTION_TEST_DEVICE", "cpu")
+
+
+def on_device(array):
+    return onnxruntime.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array), DEVICE, 0)
 
 
 def open_session(model, optimize=False):
@@ -20,7 +28,14 @@ def open_session(model, optimize=False):
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     ort_attention.register(options)
-    return onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options, ["CPUExecutionProvider"])
+    on_cuda = DEVICE == "cuda" and "ai.ort_attention" in model.opset_imports
+    provider = ("CUDAExecutionProvider", {"use_tf32": "0"}) if on_cuda else ("CPUExecutionProvider", {})
+    session = onnxruntime.InferenceSession(
+        ir.to_proto(model).SerializeToString(), options, [provider], enable_fallback=0
+    )
+    session.disable_fallback()
+    assert session.get_providers()[0] == provider[0]
+    return session
 
 
 def rewritten(model, **options):
@@ -69,12 +84,13 @@ def run_in_place(session, feeds, total):
     for name, array in feeds.items():
         if name.startswith("past"):
             array = np.pad(array, ((0, 0), (0, 0), (0, total + 5 - array.shape[2]), (0, 0)), constant_values=np.nan)
-        value = onnxruntime.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array))
+        value = on_device(array)
         binding.bind_ortvalue_input(name, value)
         buffers[name.replace("past_key_values", "present")] = value
     names = [each.name for each in session.get_outputs()]
     for name in names:
         binding.bind_ortvalue_output(name, buffers[name]) if name in buffers else binding.bind_output(name)
+    binding.synchronize_inputs()
     session.run_with_iobinding(binding)
     results = dict(zip(names, binding.copy_outputs_to_cpu(), strict=True))
     return {name: array[:, :, :total] if name in buffers else array for name, array in results.items()}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ort_attention.passes.report import Premise
-from tests.rewrite.compare import check_decoder, check_on, decoder_feeds, open_session, rewritten, run
+from tests.rewrite.compare import DEVICE, check_decoder, check_on, decoder_feeds, open_session, rewritten, run
 from tests.rewrite.graphs import BOOL, FLOAT, INT64, LOWEST, Decoder, Graph
 from tests.rewrite.test_spellings import arithmetic_mask
 
@@ -70,8 +70,12 @@ def test_a_mask_that_arithmetic_reads_must_hold_only_0_and_1():
     model = Decoder(masked=arithmetic_mask).model()
     feeds = decoder_feeds(model, 3, 2)[0]
     feeds["attention_mask"] *= 2
+    session = open_session(rewritten(model)[0])
+    if DEVICE == "cuda":  # where a bad value cannot stop the call
+        assert np.isnan(run(session, feeds)["logits"]).all()
+        return
     with pytest.raises(Exception, match="only 0 and 1"):
-        run(open_session(rewritten(model)[0]), feeds)
+        run(session, feeds)
 
 
 @pytest.mark.parametrize("test", [lambda g: g.Cast(g.mask, to=BOOL), lambda g: g.Equal(g.mask, 1)])
