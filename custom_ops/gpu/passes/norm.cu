@@ -1,5 +1,6 @@
 // AddNorm in one pass over memory. A group of threads owns a row and keeps it in registers between the two reductions.
-// What does not fit there goes through the output.
+// What does not fit there goes through the output. Instructions are as scarce here as bandwidth, so the number of
+// chunks is compiled in, and each value is converted once.
 #include "gpu/common/numbers.h"
 #include "gpu/runtime/backend.h"
 #include "gpu/runtime/device.h"
@@ -7,105 +8,165 @@
 namespace oa::gpu {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kHeld = 4;  // chunks, by a thread
+constexpr int kFewestThreads = 128, kMostThreads = 512;  // of a block
+constexpr int kMostHeld = 4;                             // chunks, by a thread
 constexpr int kFewestLanes = 16;
+constexpr int kParts = kMostThreads / 32;
 
 struct Arguments {
   NormProblem problem;
   int lanes_log2;  // of the threads that share a row
+  int rows_in_block;
 };
 
 // `parts` has room for a value from each wave.
 OA_DEVICE float SumOverRow(float value, int lanes, float* parts) {
-  value = SumOverLanes(value, Min(lanes, int{kWaveSize}));
+#pragma unroll
+  for (int distance = 1; distance < kWaveSize; distance *= 2) {
+    if (distance < kFewestLanes || distance < lanes) value += ShuffleXor(value, distance);
+  }
   if (lanes <= kWaveSize) return value;
   if (threadIdx.x % kWaveSize == 0) parts[threadIdx.x / kWaveSize] = value;
   __syncthreads();
+  parts += (threadIdx.x & -lanes) / kWaveSize;
   value = 0;
-  for (int i = 0; i < lanes; i += kWaveSize) value += parts[((threadIdx.x & -lanes) + i) / kWaveSize];
+#pragma unroll 1
+  for (int i = 0; i < lanes / kWaveSize; i += 2) value += parts[i] + parts[i + 1];
   return value;
 }
 
-// `kWhole`: every row is whole aligned chunks.
-template <class T, bool kWhole>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && kWhole ? 4 : 2)
-    NormKernel(const OA_GRID_CONSTANT Arguments arguments) {
+// `kCount` chunks of a row, `step` channels apart. With `kWhole`, each is whole and aligned or lies past the row.
+template <class T, bool kWhole, int kCount>
+struct RowPart {
+  using Packed = VectorOf<T, kChunk>[kCount];
+
+  int first, step, channels;
+  float x[kCount][kChunk];
+
+  OA_DEVICE int Left(int j) const { return channels - first - j * step; }
+
+  OA_DEVICE void Fetch(const void* data, int64_t offset, Packed& to) const {
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) {
+      to[j] = FetchChunk<kWhole>(static_cast<const T*>(data) + offset + first + j * step, data ? Left(j) : 0);
+    }
+  }
+
+  // Sets each value to change(value, j, i).
+  template <class Change>
+  OA_DEVICE void Map(Change change) {
+#pragma unroll
+    for (int n = 0; n < kCount * kChunk; ++n) {
+      x[n / kChunk][n % kChunk] = change(x[n / kChunk][n % kChunk], n / kChunk, n % kChunk);
+    }
+  }
+
+  OA_DEVICE void Load(const void* data, int64_t offset) {
+    Packed packed;
+    Fetch(data, offset, packed);
+    Map([&](float, int j, int i) { return packed[j][i]; });
+  }
+
+  // Leaves the values as they were rounded. Without `data`, it does only that.
+  OA_DEVICE void Store(void* data, int64_t offset) {
+    Packed packed;
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) {
+      packed[j] = ToVector<T>(x[j]);
+      T* to = static_cast<T*>(data) + offset + first + j * step;
+      if (kWhole && data && Left(j) > 0) packed[j].Store(to);
+#pragma unroll
+      for (int i = 0; !kWhole && i < kChunk; ++i) {
+        if (data && i < Left(j)) to[i] = FromFloat<T>(x[j][i]);
+      }
+    }
+    Map([&](float, int j, int i) { return packed[j][i]; });
+  }
+
+  OA_DEVICE void Add(const NormProblem& p, int64_t offset, int64_t residual_offset) {
+    Packed input, residual, bias;
+    Fetch(p.input, offset, input);
+    Fetch(p.residual, residual_offset, residual);
+    Fetch(p.bias, 0, bias);
+    Map([&](float, int j, int i) { return input[j][i]; });
+    if (p.bias) Map([&](float value, int j, int i) { return value + bias[j][i]; });
+    Map([&](float value, int j, int i) { return value + residual[j][i]; });
+    Store(p.sum, offset);
+  }
+
+  template <class Term>
+  OA_DEVICE float Sum(Term term) {
+    float sums[2] = {};
+    Map([&](float value, int, int i) { return sums[i % 2] += term(value), value; });
+    return sums[0] + sums[1];
+  }
+
+  // Past the row, zeros stay.
+  OA_DEVICE void Centre(float mean) {
+    Map([&](float value, int j, int i) { return value - ((kWhole ? 0 : i) < Left(j) ? mean : 0); });
+  }
+
+  OA_DEVICE void Finish(const NormProblem& p, int64_t offset, float factor, const Packed& weight, const Packed& shift) {
+    const float base = (p.weight ? p.weight_offset : 1) * factor;
+    Map([&](float value, int j, int i) { return fmaf(value, fmaf(weight[j][i], factor, base), shift[j][i]); });
+    Store(p.output, offset);
+  }
+};
+
+// `kWhole`: every row is whole aligned chunks, and the registers hold all of it.
+template <class T, bool kWhole, int kHeld>
+__global__ void __launch_bounds__(kMostThreads) NormKernel(const OA_GRID_CONSTANT Arguments arguments) {
+  using Part = RowPart<T, kWhole, kHeld>;
   const NormProblem& p = arguments.problem;
   const int lanes = 1 << arguments.lanes_log2, first = (threadIdx.x & (lanes - 1)) * kChunk, step = lanes * kChunk;
-  const int64_t row = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> arguments.lanes_log2;
+  const int64_t row = int64_t{blockIdx.x} * arguments.rows_in_block + (threadIdx.x >> arguments.lanes_log2);
   const int channels = row < p.rows ? p.channels : 0;
   const int64_t offset = row * p.channels;
-  const int64_t residual_offset = p.residual_rows == p.rows ? offset : row % p.residual_rows * p.channels;
-  T* const output = static_cast<T*>(p.output) + offset;
+  int64_t residual_offset = offset;
+  if (OA_RARELY(p.residual && p.residual_rows != p.rows)) residual_offset = row % p.residual_rows * p.channels;
   float* const parts = reinterpret_cast<float*>(SharedMemory());
-  using Packed = VectorOf<T, kChunk>;
-  const auto load = [&](const void* data, int64_t start, int channel) {
-    return FetchChunk<kWhole>(static_cast<const T*>(data) + start + channel, data ? channels - channel : 0);
+  const auto for_the_rest = [&](auto use) {
+#pragma unroll 1
+    for (int channel = first + kHeld * step; !kWhole && channel < channels; channel += kHeld * step) {
+      Part part = {channel, step, channels, {}};
+      use(part);
+    }
   };
-  const auto store = [&](T* to, int channel, auto value) {
-    Chunk chunk;
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) chunk.values[i] = value(i);
-    StoreChunk(to + channel, channels - channel, kWhole, chunk);
-  };
-  const auto add = [&](const Packed& input, const Packed& residual, int channel) {
-    const Packed bias = load(p.bias, 0, channel);
-    float sums[kChunk];
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) sums[i] = input[i] + bias[i] + residual[i];
-    return ToVector<T>(sums);
-  };
-  if (p.weight && first < channels) PrefetchToL2(static_cast<const T*>(p.weight) + first);
   AwaitPreviousKernel();
 
-  constexpr int kInRegisters = kWhole ? kHeld : 1;
-  Packed held[kInRegisters], residuals[kInRegisters];
-#pragma unroll
-  for (int j = 0; j < kInRegisters; ++j) {
-    held[j] = load(p.input, offset, first + j * step);
-    residuals[j] = load(p.residual, residual_offset, first + j * step);
-  }
-#pragma unroll
-  for (int j = 0; j < kInRegisters; ++j) {
-    if (first + j * step < channels) held[j] = add(held[j], residuals[j], first + j * step);
-  }
-#pragma unroll 1
-  for (int channel = first + kInRegisters * step; channel < channels; channel += step) {
-    const Packed x = add(load(p.input, offset, channel), load(p.residual, residual_offset, channel), channel);
-    store(output, channel, [&](int i) { return x[i]; });
-  }
-  const auto for_each_chunk = [&](auto use) {
-#pragma unroll
-    for (int j = 0; j < kInRegisters; ++j) {
-      if (first + j * step < channels) use(first + j * step, held[j]);
-    }
-#pragma unroll 1
-    for (int channel = first + kInRegisters * step; channel < channels; channel += step)
-      use(channel, load(output, 0, channel));
-  };
+  Part held = {first, step, channels, {}};
+  typename Part::Packed weight, shift;
+  const auto fetch_weights = [&](const Part& part) { part.Fetch(p.weight, 0, weight), part.Fetch(p.shift, 0, shift); };
+  if (kHeld == 1) fetch_weights(held);
+  held.Add(p, offset, residual_offset);
+  if (kHeld > 1) fetch_weights(held);
+  for_the_rest([&](Part& part) { part.Add(p, offset, residual_offset), part.Store(p.output, offset); });
 
-  float mean = 0, squares = 0;
+  float mean = 0;
   if (!p.rms) {
-    for_each_chunk([&](int, const Packed& x) {
-#pragma unroll
-      for (int i = 0; i < kChunk; ++i) mean += x[i];
-    });
-    mean = SumOverRow(mean, lanes, parts) / p.channels;
+    const auto same = [](float value) { return value; };
+    mean = held.Sum(same);
+    for_the_rest([&](Part& part) { part.Load(p.output, offset), mean += part.Sum(same); });
+    mean = __fdividef(SumOverRow(mean, lanes, parts), p.channels);
+    held.Centre(mean);
   }
-  for_each_chunk([&](int channel, const Packed& x) {
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      if (kWhole || channel + i < channels) squares += (x[i] - mean) * (x[i] - mean);
-    }
+  const auto square = [](float value) { return value * value; };
+  float squares = held.Sum(square);
+  for_the_rest([&](Part& part) { part.Load(p.output, offset), part.Centre(mean), squares += part.Sum(square); });
+  const float factor = rsqrtf(__fdividef(SumOverRow(squares, lanes, parts + kParts), p.channels) + p.epsilon);
+  held.Finish(p, offset, factor, weight, shift);
+  for_the_rest([&](Part& part) {
+    part.Load(p.output, offset), part.Centre(mean), fetch_weights(part);
+    part.Finish(p, offset, factor, weight, shift);
   });
-  const float factor = rsqrtf(SumOverRow(squares, lanes, parts + kThreads / kWaveSize) / p.channels + p.epsilon);
-  const float weight_offset = p.weight ? p.weight_offset : 1;
-  for_each_chunk([&](int channel, const Packed& x) {
-    const Packed weight = load(p.weight, 0, channel), shift = load(p.shift, 0, channel);
-    if (p.sum) store(static_cast<T*>(p.sum) + offset, channel, [&](int i) { return x[i]; });
-    store(output, channel, [&](int i) { return (x[i] - mean) * factor * (weight[i] + weight_offset) + shift[i]; });
-  });
+}
+
+template <class T>
+auto ChooseKernel(bool whole, int held) {
+  if (!whole || held > kMostHeld) return NormKernel<T, false, 1>;
+  const decltype(&NormKernel<T, true, 1>) kernels[kMostHeld] = {NormKernel<T, true, 1>, NormKernel<T, true, 2>,
+                                                                NormKernel<T, true, 3>, NormKernel<T, true, 4>};
+  return kernels[held - 1];
 }
 
 }  // namespace
@@ -114,15 +175,17 @@ void Normalise(const NormProblem& p, void* stream) {
   const Queue queue = {CurrentDevice(), stream};
   // Few rows wait for latency, so they get a thread for each chunk. Many rows want loads in flight instead.
   const int chunks = CeilDiv(p.channels, kChunk);
-  const bool few = p.rows * chunks <= int64_t{kHeld} * kThreads * queue.device.multiprocessors;
-  int lanes = kFewestLanes;
-  while (lanes < kThreads && lanes * (few ? 1 : kHeld) < chunks) lanes *= 2;
   const bool whole =
       p.channels % kChunk == 0 && Alignment(p.input, p.residual, p.bias, p.weight, p.shift, p.output, p.sum) == 16;
-  const Grid grid = {CeilDiv<int64_t>(p.rows * lanes, kThreads), kThreads, 2 * sizeof(float) * kThreads / 32};
+  const bool few = p.rows * chunks <= int64_t{1024} * queue.device.multiprocessors;
+  int most = few || !whole ? 1 : p.type == DataType::kFloat32 ? 2 : kMostHeld;
+  int lanes = kFewestLanes;
+  while (lanes < kMostThreads && lanes * most < chunks) lanes *= 2;
+  const int threads = Max(lanes, kFewestThreads);
+  const Grid grid = {CeilDiv<int64_t>(p.rows, threads / lanes), threads, 2 * sizeof(float) * kParts};
   WithDataType(p.type, [&](auto zero) {
-    using T = decltype(zero);
-    Launch(whole ? NormKernel<T, true> : NormKernel<T, false>, queue, grid, Arguments{p, __builtin_ctz(lanes)});
+    Launch(ChooseKernel<decltype(zero)>(whole, CeilDiv(chunks, lanes)), queue, grid,
+           Arguments{p, __builtin_ctz(lanes), threads / lanes});
   });
 }
 
