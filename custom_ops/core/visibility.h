@@ -82,18 +82,22 @@ OA_SHARED int WidestBand(const AttentionProblem& p, int queries) {
   return Min(p.mask.window + p.mask.lookahead + queries, p.lengths.total);
 }
 
-// The lowest and highest segment id among kSummaryKeys keys, which spares FindSegment a look at most of them.
+// The lowest and highest segment id among kSummaryKeys keys, which spares the search for an id a look at most of them.
 inline constexpr int kSummaryKeys = 32;
 struct alignas(16) SegmentSummary {
-  int64_t low, high;
+  int64_t low = INT64_MAX, high = INT64_MIN;
+
+  OA_SHARED void Add(const SegmentSummary& more) { low = Min(low, more.low), high = Max(high, more.high); }
+  OA_SHARED bool MayHold(int64_t id) const { return id >= low && id <= high; }
 };
 
-// `first` is a key of the entry.
-OA_SHARED SegmentSummary SummariseSegments(const Mask& mask, const Sequence& s, int entry, int first) {
-  SegmentSummary summary = {INT64_MAX, INT64_MIN};
-  for (int key = first; key < Min(first + kSummaryKeys, s.keys); ++key) {
+// Of every `step`-th of a summary's keys, from number `part` on.
+OA_SHARED SegmentSummary SummariseSegments(const Mask& mask, const Sequence& s, int entry, int first, int part = 0,
+                                           int step = 1) {
+  SegmentSummary summary;
+  for (int key = first + part; key < Min(first + kSummaryKeys, s.keys); key += step) {
     const int64_t id = mask.key_segments.At(entry, s.first_token + key);
-    summary = {Min(summary.low, id), Max(summary.high, id)};
+    summary.Add({id, id});
   }
   return summary;
 }
@@ -107,21 +111,14 @@ struct Occurrences {
   OA_SHARED Reach AsReach() const { return {hull, count == hull.end - hull.begin ? hull : NoKeys()}; }
 };
 
-// Looks under every `step`-th of the entry's summaries, from number `part` on.
-OA_SHARED Occurrences FindSegment(const Mask& mask, const Sequence& s, int entry, const SegmentSummary* summaries,
-                                  int64_t id, int part = 0, int step = 1) {
+// Among the keys of a summary that MayHold it. If their ids differ, among every `step`-th, from number `part` on.
+OA_SHARED Occurrences FindSegment(const Mask& mask, const Sequence& s, int entry, int first,
+                                  const SegmentSummary& summary, int64_t id, int part = 0, int step = 1) {
+  const int end = Min(first + kSummaryKeys, s.keys);
+  if (summary.low == summary.high) return {{first, end}, end - first};
   Occurrences found;
-  for (int first = part * kSummaryKeys; first < s.keys; first += step * kSummaryKeys) {
-    const SegmentSummary summary = summaries[first / kSummaryKeys];
-    if (id < summary.low || id > summary.high) continue;
-    const int end = Min(first + kSummaryKeys, s.keys);
-    if (summary.low == summary.high) {
-      found.Add({{first, end}, end - first});
-      continue;
-    }
-    for (int key = first; key < end; ++key) {
-      if (mask.key_segments.At(entry, s.first_token + key) == id) found.Add({{key, key + 1}, 1});
-    }
+  for (int key = first + part; key < end; key += step) {
+    if (mask.key_segments.At(entry, s.first_token + key) == id) found.Add({{key, key + 1}, 1});
   }
   return found;
 }

@@ -8,6 +8,14 @@ namespace {
 
 constexpr int kCyclesPerQuery = 30;
 
+Occurrences FindInEntry(const Mask& mask, const Sequence& s, int entry, const SegmentSummary* summaries, int64_t id) {
+  Occurrences found;
+  for (int first = 0; first < s.keys; first += kSummaryKeys, ++summaries) {
+    if (summaries->MayHold(id)) found.Add(FindSegment(mask, s, entry, first, *summaries, id));
+  }
+  return found;
+}
+
 void ResolveEntry(const AttentionProblem& p, int entry, SegmentSummary* summaries, Reach* reaches) {
   const Mask& mask = p.mask;
   const Sequence s = ResolveSequence(p, entry);
@@ -18,7 +26,7 @@ void ResolveEntry(const AttentionProblem& p, int entry, SegmentSummary* summarie
   const auto id = [&](int query) { return mask.query_segments.At(entry, s.first_token + query); };
   for (int query = 0; query < s.queries; ++query) {
     if (mask.query_segments && (query == 0 || id(query) != id(query - 1))) {
-      segment = FindSegment(mask, s, entry, summaries, id(query)).AsReach();
+      segment = FindInEntry(mask, s, entry, summaries, id(query)).AsReach();
     }
     reaches[ReachIndex(p, s, entry, query)] = ResolveReach(p, s, entry, query, segment);
   }

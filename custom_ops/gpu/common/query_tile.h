@@ -11,6 +11,11 @@ OA_DEVICE int ShuffleXor(int value, int distance) {
   return static_cast<int>(__float_as_uint(ShuffleXor(__uint_as_float(value), distance)));
 }
 
+OA_DEVICE int64_t ShuffleXor(int64_t value, int distance) {
+  const uint32_t low = ShuffleXor(static_cast<int>(value), distance);
+  return int64_t{ShuffleXor(static_cast<int>(value >> 32), distance)} * (int64_t{1} << 32) + low;
+}
+
 OA_DEVICE KeyRange ShuffleXor(KeyRange keys, int distance) {
   return {ShuffleXor(keys.begin, distance), ShuffleXor(keys.end, distance)};
 }
