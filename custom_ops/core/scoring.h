@@ -46,9 +46,10 @@ OA_SHARED BiasRow FindBiasRow(const AttentionProblem& p, const Sequence& s, int 
 // `math` has Exp, Divide and Read(data, i), which converts an element of the data type.
 template <class Math>
 OA_SHARED float WeightFactor(const Scoring& scoring, int head, float max, float sum, Math math) {
-  if (sum == 0) return 0;
-  if (scoring.HasSink()) sum += math.Exp((scoring.sinks ? math.Read(scoring.sinks, head) : 0) - max);
-  return math.Divide(1, sum);
+  float total = sum;
+  if (scoring.HasSink()) total += math.Exp((scoring.sinks ? math.Read(scoring.sinks, head) : 0) - max);
+  const float factor = math.Divide(1, total);
+  return sum == 0 ? 0 : factor;
 }
 
 }  // namespace oa

@@ -112,6 +112,11 @@ SHAPE_CASES = [
             smoke={33: (CHUNK, DECODE), 80: (CHUNK, DECODE), 256: (CHUNK, DRAFT)}.get(size, ()),
         )
     ),
+    *cross(
+        "head_size_512_rotary_norm", PROMPT, head_size=512, heads=2, kv_heads=1, rotary=128, norm=True, mask="holes"
+    ),
+    *cross("head_size_320_values_264", PROMPT, CHUNK, head_size=320, value_head_size=264, heads=1, kv_heads=1),
+    Attention("head_size_512_split", new=70, past=(1500,), heads=1, kv_heads=1, head_size=512, smoke=True),
     *cross("latent_192_128", PROMPT, CHUNK, DECODE, head_size=192, value_head_size=128, rotary=64, smoke=(CHUNK,)),
     *cross("values_wider_than_keys", CHUNK, DRAFT, head_size=24, value_head_size=72, cache="growing"),
     Attention("cross_attention", new=37, new_keys=300, past=(0, 0), cache="none", causal=False),
@@ -213,6 +218,9 @@ MASK_CASES = [
     *cross("relative_bias", ENCODER, CHUNK, DECODE, DRAFT, bias="relative", smoke=(ENCODER, DRAFT)),
     *cross("relative_bias_total_is_capacity", DRAFT, bias="relative", bias_broadcast="h", total_is_capacity=True),
     *cross("relative_bias_own_keys", ENCODER, bias="relative", new_keys=70),
+    *cross("relative_bias_one_head_a_tile", PROMPT, CHUNK, bias="relative", heads=2, head_size=48, mask="left"),
+    *cross("relative_bias_window", ENCODER, bias="relative", left=37, right=50, softcap=5.0, head_size=80),
+    Attention("relative_bias_split", new=70, past=(2500, 3), real=(70, 21), heads=1, kv_heads=1, bias="relative"),
     *cross("bias_for_each_key", PROMPT, CHUNK, DRAFT, bias="random", bias_broadcast="q"),
     *cross("projection_bias", ENCODER, CHUNK, DECODE, qkv_bias=True, packed=True, smoke=(ENCODER,)),
     *cross("projection_bias_separate", ENCODER, qkv_bias=True, heads=6, value_head_size=40, mask="all"),
@@ -266,9 +274,10 @@ ROWWISE_CASES = [
     Norm("residual_of_lower_rank", shape=(2, 3, 4, 96), residual=(4, 96)),
     Norm("mean_far_from_zero", mean=100.0),
     Norm("many_rows", shape=(700, 768)),
+    *(Norm(f"many_rows_of_{n}", shape=(1_100_000 // n, n), returns_sum=True) for n in (200, 768, 1000, 1160)),
     Norm("norm_misaligned", misaligned=True, returns_sum=True, smoke=True),
     Norm("norm_of_no_rows", shape=(1, 0, 64)),
-    *(Norm(f"norm_of_{n}", shape=(3, n), returns_sum=n > 99) for n in (1, 7, 40, 333, 2056, 8200, 40_000)),
+    *(Norm(f"norm_of_{n}", shape=(3, n), returns_sum=n > 99) for n in (1, 7, 40, 333, 2056, 8200, 16_384, 40_000)),
     *(
         Activation(name, activation=name, smoke=name == "gelu")
         for name in ("gelu", "gelu_tanh", "silu", "relu", "identity")

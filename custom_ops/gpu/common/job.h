@@ -10,6 +10,8 @@ namespace oa::gpu {
 
 // Keys are visited in spans of 64 positions, so that one word says which of them count.
 inline constexpr int kSpan = 64;
+// Up to here, each tile reads key_mask sooner than a pass of its own could pack it.
+inline constexpr int kMaxUnpackedSpans = 8;
 // The queries of a tile lie in at most this many rows of a block layout.
 inline constexpr int kMaxBlockRows = 9;
 
@@ -22,14 +24,16 @@ inline constexpr int kMaxAppendedRagged = 32;
 struct Tiling {
   int rows;
   int pack;
-  int tiles;     // in a column
-  int columns;   // entries x packs of heads
-  int section;   // columns whose keys fit the L2 cache together; they are finished before the next ones start
-  int splits;    // split i takes the spans whose index is i modulo `splits`
-  bool compact;  // a ragged batch whose entries share one column per pack, each with just the tiles that it needs
+  int tiles;       // in a column
+  int columns;     // entries x packs of heads
+  int section;     // columns whose keys fit the L2 cache together; they are finished before the next ones start
+  int splits;      // split i takes the spans whose index is i modulo `splits`
+  bool compact;    // a ragged batch whose entries share one column per pack, each with just the tiles that it needs
+  bool clustered;  // the splits of a tile are a cluster of blocks, which merges them itself
 
   Divisor by_pack, by_packs, by_splits, by_section, by_last_section, by_section_tiles;
 
+  OA_SHARED bool UsesPartials() const { return splits > 1 && !clustered; }
   OA_SHARED int64_t Items() const { return int64_t{tiles} * columns * splits; }
 };
 
@@ -88,6 +92,7 @@ struct AttentionKernel {
   bool persistent = false;
   bool needs_key_bits = false;
   bool can_append = false;
+  bool can_cluster = false;
   bool transforms_queries = true;  // false: this job's Q must come normed and rotated
   // One block on each multiprocessor is enough to reach the memory's bandwidth, and more would only add splits.
   bool streams_alone = false;

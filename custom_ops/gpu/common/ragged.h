@@ -34,7 +34,7 @@ OA_DEVICE void PoisonToken(const Job& job, int token, int first_head, int heads,
 #pragma unroll 1
   for (int i = lanes.index; i < heads * p.value_head_size; i += lanes.count) output[i] = FromFloat<T>(NAN);
 #pragma unroll 1
-  for (int i = lanes.index; splits > 1 && i < heads * splits; i += lanes.count) {
+  for (int i = lanes.index; job.tiling.UsesPartials() && i < heads * splits; i += lanes.count) {
     job.partials.softmax[(int64_t{token} * p.heads + first_head) * splits + i] = {0, NAN};
   }
 }

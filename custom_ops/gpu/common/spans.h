@@ -112,13 +112,12 @@ OA_DEVICE uint64_t LiveKeys(const Job& job, const QueryTile& tile, int first_key
   return job.key_bits ? live & KeyBitsOf(job, tile, first_key).unmasked : live;
 }
 
-// Those of a span's `live` keys that a row with this Reach sees. `kGaps` only leaves out code.
-template <bool kGaps = true>
+// Those of a span's `live` keys that a row with this Reach sees.
 OA_DEVICE uint64_t ReachBits(const Job& job, const QueryTile& tile, int row, const Reach& reach, int first_key,
                              uint64_t live) {
   const Mask& mask = job.problem.mask;
   live &= RangeBits(reach.some, first_key);
-  if (!kGaps || !OA_RARELY(mask.query_segments && Ballot(reach.HasGaps()))) return live;
+  if (!OA_RARELY(mask.query_segments && Ballot(reach.HasGaps()))) return live;
   const int query = tile.NearestQuery(tile.Row(job, row));
 #pragma unroll 1
   for (int i = 0; i < kSpan; ++i) {
@@ -141,6 +140,43 @@ OA_DEVICE uint64_t VisibleBits(const Job& job, const QueryTile& tile, int row, i
   return live & RangeBits(Band(p.mask, tile.sequence.query_position + query, tile.sequence.keys), first_key);
 }
 
+template <int kInFlight, class Flag>
+OA_DEVICE bool ReadKeyMaskOf(const Mask& mask, const QueryTile& tile, const SpanRun& run, int thread, int threads,
+                             uint64_t* unmasked) {
+  const unsigned keys = run.InRound() * kSpan;
+  const Flag* row =
+      static_cast<const Flag*>(mask.keys.values.data) + tile.entry * mask.keys.batch_stride + tile.sequence.first_token;
+  bool bad = false;
+#pragma unroll 1
+  for (unsigned base = thread; base < keys; base += kInFlight * threads) {
+    Flag flags[kInFlight];
+#pragma unroll
+    for (int j = 0; j < kInFlight; ++j) {
+      const unsigned i = Min(base + j * threads, keys - 1);
+      flags[j] = row[Min<int>(run.FirstKey(i / kSpan) + i % kSpan, tile.sequence.keys - 1)];
+    }
+#pragma unroll
+    for (int j = 0; j < kInFlight; ++j) {
+      const unsigned i = base + j * threads;
+      const WaveMask bits = Ballot(flags[j] != 0);
+      bad |= IsBadMaskValue(mask, flags[j]);
+      if (i < keys && i % kWaveSize == 0) reinterpret_cast<WaveMask*>(unmasked)[i / kWaveSize] = bits;
+    }
+  }
+  return bad;
+}
+
+// Packs key_mask into a word for each span of a round. For whole waves; true in a lane that met a bad value.
+// Nothing else is in flight yet, so each wait for memory adds to the kernel's time.
+template <int kInFlight>
+OA_DEVICE bool ReadKeyMask(const Mask& mask, const QueryTile& tile, const SpanRun& run, int thread, int threads,
+                           uint64_t* unmasked) {
+  const DataType type = mask.keys.values.type;
+  if (type == DataType::kInt64) return ReadKeyMaskOf<kInFlight, int64_t>(mask, tile, run, thread, threads, unmasked);
+  if (type == DataType::kInt32) return ReadKeyMaskOf<kInFlight, int32_t>(mask, tile, run, thread, threads, unmasked);
+  return ReadKeyMaskOf<kInFlight, uint8_t>(mask, tile, run, thread, threads, unmasked);
+}
+
 // The whole waves that scan together.
 // `kPackedMask` only leaves out code: it promises that key_mask comes as Job::key_bits.
 template <class Sync, bool kPackedMask = false>
@@ -156,7 +192,7 @@ struct Scanner {
   OA_DEVICE void Scan(const SpanRun& run) const {
     const AttentionProblem& p = job.problem;
     const bool reads_mask = !kPackedMask && p.mask.keys && !job.key_bits;
-    if (reads_mask) ReadKeyMask(run);
+    if (reads_mask && ReadKeyMask<16>(p.mask, tile, run, thread, threads, table.live)) table.faulty = 1;
     if (OA_RARELY(p.mask.blocks.rows && run.count > 0)) ReadLayout(run);
     if (reads_mask || p.mask.blocks.rows) sync();
 
@@ -172,37 +208,6 @@ struct Scanner {
   }
 
  private:
-  OA_DEVICE void ReadKeyMask(const SpanRun& run) const {
-    const Integers& mask = job.problem.mask.keys.values;
-    if (mask.type == DataType::kInt64) return ReadKeyMask(run, static_cast<const int64_t*>(mask.data));
-    if (mask.type == DataType::kInt32) return ReadKeyMask(run, static_cast<const int32_t*>(mask.data));
-    ReadKeyMask(run, static_cast<const uint8_t*>(mask.data));
-  }
-
-  // Nothing else is in flight yet, so each wait for memory adds to the kernel's time.
-  template <class Flag>
-  OA_DEVICE void ReadKeyMask(const SpanRun& run, const Flag* mask) const {
-    constexpr int kInFlight = 16;
-    const unsigned keys = run.InRound() * kSpan;
-    mask += tile.entry * job.problem.mask.keys.batch_stride + tile.sequence.first_token;
-#pragma unroll 1
-    for (unsigned base = thread; base < keys; base += kInFlight * threads) {
-      Flag flags[kInFlight];
-#pragma unroll
-      for (int j = 0; j < kInFlight; ++j) {
-        const unsigned i = Min(base + j * threads, keys - 1);
-        flags[j] = mask[Min<int>(run.FirstKey(i / kSpan) + i % kSpan, tile.sequence.keys - 1)];
-      }
-#pragma unroll
-      for (int j = 0; j < kInFlight; ++j) {
-        const unsigned i = base + j * threads;
-        const WaveMask bits = Ballot(flags[j] != 0);
-        if (OA_RARELY(IsBadMaskValue(job.problem.mask, flags[j]))) table.faulty = 1;
-        if (i < keys && i % kWaveSize == 0) reinterpret_cast<WaveMask*>(table.live)[i / kWaveSize] = bits;
-      }
-    }
-  }
-
   OA_DEVICE void ReadLayout(const SpanRun& run) const {
     const BlockLayout& layout = job.problem.mask.blocks;
     const int first_row = BlockRow(job, tile, tile.first_query), rows = BlockRows();

@@ -1,6 +1,8 @@
 // Chooses the kernel for an attention problem, cuts the problem into work items and queues the passes.
 #include "gpu/runtime/backend.h"
 
+#include <algorithm>
+
 #include "core/error.h"
 #include "core/settings.h"
 #include "gpu/attention/amd/choose.h"
@@ -10,8 +12,6 @@ namespace oa::gpu {
 namespace {
 
 constexpr int kMaxSplits = 256;
-// Up to here, each tile reads key_mask sooner than a pass of its own could pack it.
-constexpr int kMaxUnpackedSpans = 8;
 // With more rows to a key, a quantised cache is decoded once, into scratch, and not by every tile that reads it.
 constexpr int kMaxRowsOnCodes = 128;
 
@@ -97,12 +97,16 @@ bool DequantisingPays(const Job& job, const Options& options, const Device& devi
   return ChooseMatrixKernel(Describe(Dequantised(p)), options, device).launch;
 }
 
+int CountVisibleSpans(const Job& job) {
+  return Min(job.Spans(), WidestBand(job.problem, job.problem.query_length) / kSpan + 2);
+}
+
 // The count that finishes soonest, if a span takes one unit of time and starting and ending a work item a few more.
 int CountSplits(const Job& job, const AttentionKernel& kernel, const Device& device, int64_t tiles) {
   const AttentionProblem& p = job.problem;
   const int64_t slots = int64_t{device.multiprocessors} * kernel.resident;
   if (p.qk || tiles >= 4 * slots) return 1;
-  const int spans = Min(job.Spans(), WidestBand(p, p.query_length) / kSpan + 2);
+  const int spans = CountVisibleSpans(job);
   if (const int64_t splits = Min<int64_t>(device.multiprocessors / tiles, Max(spans, 1));
       kernel.streams_alone && !p.mask.blocks.rows && 8 * tiles * splits >= 7 * device.multiprocessors) {
     return static_cast<int>(splits);
@@ -118,6 +122,17 @@ int CountSplits(const Job& job, const AttentionKernel& kernel, const Device& dev
     if (time < best_time) best = splits, best_time = time;
   }
   return best;
+}
+
+// Lets the attention kernel merge the splits, with fewer of them if that costs less than the pass would.
+void Cluster(const Job& job, const AttentionKernel& kernel, const Device& device, int64_t tiles, Tiling& tiling) {
+  constexpr int kSpansForPass = 1;
+  int splits = kernel.can_cluster && !job.problem.mask.blocks.rows ? Min(tiling.splits, kLargestCluster) : 1;
+  while (splits > 1 && device.clusters[splits] < tiles) --splits;
+  const int spans = CountVisibleSpans(job);
+  if (splits == 1 || CeilDiv(spans, splits) > CeilDiv(spans, tiling.splits) + kSpansForPass) return;
+  tiling.splits = splits;
+  tiling.clustered = true;
 }
 
 Tiling Cut(const Job& job, const AttentionKernel& kernel, const Device& device) {
@@ -147,6 +162,7 @@ Tiling Cut(const Job& job, const AttentionKernel& kernel, const Device& device) 
   // The compact count is a bound that can be twice the truth.
   const int64_t busy_tiles = tiling.compact ? Max<int64_t>(tiling.tiles - p.batch, p.batch) * tiling.columns : tiles;
   tiling.splits = CountSplits(job, kernel, device, busy_tiles);
+  Cluster(job, kernel, device, busy_tiles, tiling);
 
   tiling.by_pack = Divisor(tiling.pack);
   tiling.by_packs = Divisor(p.heads / tiling.pack);
@@ -159,7 +175,7 @@ Tiling Cut(const Job& job, const AttentionKernel& kernel, const Device& device) 
 
 void AllocateScratch(Job& job, const AttentionKernel& kernel, Scratch& scratch) {
   const AttentionProblem& p = job.problem;
-  if (job.tiling.splits > 1) {
+  if (job.tiling.UsesPartials()) {
     const int64_t parts = job.Tokens(p.query_length) * p.heads * job.tiling.splits;
     job.partials.width = RoundUp(p.value_head_size, 8);
     job.partials.softmax = Allocate<Partials::Softmax>(scratch, parts);
@@ -208,6 +224,7 @@ Device LimitedDevice(const Options& options) {
   Device device = CurrentDevice();
   if (const Card* card = options.card) {
     device.capability = card->capability == device.capability ? device.capability : 0;
+    if (!device.capability) std::fill(std::begin(device.clusters), std::end(device.clusters), 0);
     device.code_version = Min(device.code_version, card->capability);
     device.shared = {Min(device.shared.per_block, card->shared.per_block),
                      Min(device.shared.per_multiprocessor, card->shared.per_multiprocessor)};
@@ -252,7 +269,7 @@ void CheckLimits(const AttentionProblem& p) {
 }
 
 bool AddsProjectionBias(const AttentionProblem& p, const Options& options) {
-  return Alignment(p.query_bias, p.value_bias) >= RowBytes(p.type, 2) && !p.query_norm.weight &&
+  return Alignment(p.query_bias, p.value_bias) == 16 && !p.query_norm.weight &&
          ChooseMatrixKernel(Describe(p), options, LimitedDevice(options)).adds_projection_bias;
 }
 
@@ -288,7 +305,7 @@ Choice Attend(const AttentionPlan& plan, const Options& options, void* stream, S
   Prepare(job, queue, job.LeavesStrayTokens() && !kernel.poisons_stray_tokens);
   if (job.prepared_queries) UsePreparedQueries(job);
   if (kernel.launch) kernel.launch(job, queue);
-  if (job.tiling.splits > 1) MergeSplits(job, queue);
+  if (job.tiling.UsesPartials()) MergeSplits(job, queue);
 
   CopyCache(plan.after, p, queue);
   return {kernel.name, kernel.slow_because};

@@ -67,10 +67,35 @@ constexpr size_t kSharedWithoutAsking = 48 << 10;
 
 __global__ void Probe() {}
 
+void AllowAllResources(const void* kernel, int shared_bytes, bool clusters) {
+  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+        "reserve shared memory");
+  if (clusters)
+    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "allow clusters");
+}
+
+cudaLaunchAttribute ClustersOf(int blocks) {
+  cudaLaunchAttribute attribute = {};
+  attribute.id = cudaLaunchAttributeClusterDimension;
+  attribute.val.clusterDim = {static_cast<unsigned>(blocks), 1, 1};
+  return attribute;
+}
+
+// A cluster lies within one group of multiprocessors, and those differ in size from card to card.
+void CountClusters(Device& device) {
+  AllowAllResources(reinterpret_cast<const void*>(Probe), device.shared.per_block, true);
+  for (int size = 2; size <= kLargestCluster; ++size) {
+    cudaLaunchAttribute attribute = ClustersOf(size);
+    const cudaLaunchConfig_t config = {dim3(size), dim3(128),  static_cast<size_t>(device.shared.per_block),
+                                       nullptr,    &attribute, 1};
+    if (Failed(cudaOccupancyMaxActiveClusters(device.clusters + size, Probe, &config))) device.clusters[size] = 0;
+  }
+}
+
 Device Describe(int index) {
   cudaDeviceProp properties;
   Check(cudaGetDeviceProperties(&properties, index), "query the GPU");
-  Device device;
+  Device device = {};
   device.index = index;
   device.capability = 10 * properties.major + properties.minor;
   device.multiprocessors = properties.multiProcessorCount;
@@ -86,22 +111,24 @@ Device Describe(int index) {
   }
   device.code_version = compiled.ptxVersion;
   device.overlaps_launches = compiled.ptxVersion >= 90;
+  // Later cards have clusters too, but they were never tried there.
+  if (device.capability == 90 && compiled.ptxVersion == 90) CountClusters(device);
   return device;
 }
 
-void AllowAllSharedMemory(const void* kernel, const Device& device) {
+void AllowAllResourcesOnce(const void* kernel, const Device& device) {
   static std::mutex mutex;
   static std::set<std::pair<const void*, int> > allowed;
   const std::lock_guard lock(mutex);
   if (allowed.count({kernel, device.index})) return;
-  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, CurrentDevice().shared.per_block),
-        "reserve shared memory");
+  AllowAllResources(kernel, CurrentDevice().shared.per_block, CurrentDevice().clusters[2] > 0);
   allowed.insert({kernel, device.index});
 }
 
 void Enqueue(const void* kernel, const Queue& queue, const Grid& grid, const void* arguments) {
-  if (grid.shared_bytes > kSharedWithoutAsking) AllowAllSharedMemory(kernel, queue.device);
-  cudaLaunchAttribute overlap = {};
+  if (grid.shared_bytes > kSharedWithoutAsking || grid.cluster > 1) AllowAllResourcesOnce(kernel, queue.device);
+  cudaLaunchAttribute attributes[2] = {{}, ClustersOf(grid.cluster)};
+  cudaLaunchAttribute& overlap = attributes[0];
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config = {};
@@ -109,8 +136,8 @@ void Enqueue(const void* kernel, const Queue& queue, const Grid& grid, const voi
   config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(queue.stream);
-  config.attrs = &overlap;
-  config.numAttrs = queue.device.overlaps_launches;
+  config.attrs = attributes;
+  config.numAttrs = grid.cluster > 1 ? 2 : queue.device.overlaps_launches;
   void* parameters[] = {const_cast<void*>(arguments)};
   Check(cudaLaunchKernelExC(&config, kernel, parameters), "launch a kernel");
 }

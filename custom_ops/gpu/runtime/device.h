@@ -10,6 +10,8 @@ namespace oa::gpu {
 
 inline constexpr int kReservedPerBlock = 1024;  // of shared memory, by NVIDIA's driver
 
+inline constexpr int kLargestCluster = 16;  // blocks
+
 struct Device {
   int index;
   int capability;  // 80 for sm_80
@@ -18,7 +20,8 @@ struct Device {
   SharedLimits shared;
   int l2_bytes;
   size_t memory_bytes;
-  bool overlaps_launches;  // see AwaitPreviousKernel
+  int clusters[kLargestCluster + 1];  // by their size: how many run at once, with one block on each multiprocessor
+  bool overlaps_launches;             // see AwaitPreviousKernel
 };
 
 // The device that the provider made current. Throws Error if this build has no kernels for it.
@@ -33,6 +36,7 @@ struct Grid {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
+  int cluster = 1;  // neighbouring blocks that form one
 };
 
 void LaunchUntyped(const void* kernel, const Queue& queue, const Grid& grid, const void* arguments);

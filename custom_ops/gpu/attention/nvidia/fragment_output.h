@@ -20,53 +20,81 @@ OA_DEVICE void TransposeInQuad(uint32_t (&words)[4]) {
   }
 }
 
-// Padding rows have queries of zeros, so their sums are finite, and a factor of 0 clears them.
-// `kWholeOutput` only leaves out code: it promises Job::whole_output.
-template <class T, bool kWholeOutput = false, int kCount>
-OA_DEVICE void WriteRows(const Job& job, const QueryTile& tile, int row, const RunningSoftmax& running, float unit,
-                         bool faulty, const float (&values)[kCount]) {
+// What the rows' sums of weights come to, over the lanes that share them.
+struct RowTotals {
+  OA_DEVICE RowTotals(const RunningSoftmax& running, float unit) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      of[half] = {running.reference[half] * unit, SumOverLanes(running.sum[half], 4)};
+  }
+
+  Partials::Softmax of[2];
+};
+
+template <int kCount>
+OA_DEVICE void WritePartial(const Job& job, int64_t index, int first_channel, Partials::Softmax softmax,
+                            const float* pairs) {
+  if (first_channel + FragmentColumn() == 0) job.partials.softmax[index] = softmax;
+  float* to = job.partials.values + index * job.partials.width + first_channel + FragmentColumn();
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4) {
+    if (first_channel + 2 * i < job.problem.value_head_size)
+      *reinterpret_cast<float2*>(to + 2 * i) = {pairs[i], pairs[i + 1]};
+  }
+}
+
+// Padding rows have queries of zeros, so their sums are finite, and a factor of 0 clears them. `transpose` does what
+// TransposeInQuad does. `kWholeOutput` only leaves out code: it promises Job::whole_output.
+// Each step is taken for both rows before the next, so that their waits overlap.
+template <class T, bool kWholeOutput = false, int kCount, class Transpose>
+OA_DEVICE void WriteRows(const Job& job, const QueryTile& tile, int row, RowTotals totals, bool faulty,
+                         const float (&values)[kCount], Transpose transpose, int first_channel = 0) {
   const AttentionProblem& p = job.problem;
-  const int channels = p.value_head_size;
+  const TileRow rows[2] = {tile.Row(job, row), tile.Row(job, row + 8)};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const TileRow at = tile.Row(job, row + 8 * half);
-    const Partials::Softmax softmax =
-        FinalSoftmax(at, running.reference[half] * unit, SumOverLanes(running.sum[half], 4), faulty);
-    const float* pairs = values + 2 * half;  // at every fourth index
-
-    if (OA_RARELY(job.tiling.splits > 1)) {
-      if (!at.exists) continue;
-      const int64_t index = tile.PartialIndex(job, at);
-      if (FragmentColumn() == 0) job.partials.softmax[index] = softmax;
-      float* to = job.partials.values + index * job.partials.width + FragmentColumn();
+    totals.of[half] = FinalSoftmax(rows[half], totals.of[half].max, totals.of[half].sum, faulty);
+  }
+  if (OA_RARELY(job.tiling.splits > 1)) {
 #pragma unroll
-      for (int i = 0; i < kCount; i += 4) {
-        if (2 * i < channels) *reinterpret_cast<float2*>(to + 2 * i) = {pairs[i], pairs[i + 1]};
-      }
-      continue;
+    for (int half = 0; half < 2; ++half) {
+      if (!rows[half].exists) continue;
+      WritePartial<kCount>(job, tile.PartialIndex(job, rows[half]), first_channel, totals.of[half], values + 2 * half);
     }
+    return;
+  }
 
-    const float factor = Normaliser<T>(p, at.head, softmax);
-    T* to = tile.Output<T>(p, at);
-    const int wanted = at.exists ? channels : 0;
-    if (sizeof(T) == 2 && (kWholeOutput || !OA_RARELY(!job.whole_output))) {
+  T* const outputs[2] = {tile.Output<T>(p, rows[0]) + first_channel, tile.Output<T>(p, rows[1]) + first_channel};
+  const float factors[2] = {Normaliser<T>(p, rows[0].head, totals.of[0]), Normaliser<T>(p, rows[1].head, totals.of[1])};
+  const int channels = p.value_head_size - first_channel;
+  const auto scaled = [&](int half, int i) { return values[i / 2 * 4 + 2 * half + i % 2] * factors[half]; };
+  if (sizeof(T) == 2 && (kWholeOutput || !OA_RARELY(!job.whole_output))) {
 #pragma unroll
-      for (int i = 0; i < kCount; i += 16) {
-        uint32_t words[4];
+    for (int i = 0; i < kCount / 2; i += 8) {
+      uint32_t words[2][4];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-          words[j] = i + 4 * j < kCount ? Pack<T>(pairs[i + 4 * j] * factor, pairs[i + 4 * j + 1] * factor) : 0;
+          words[half][j] = i + 2 * j < kCount / 2 ? Pack<T>(scaled(half, i + 2 * j), scaled(half, i + 2 * j + 1)) : 0;
         }
-        TransposeInQuad(words);
-        const int channel = 2 * i + 4 * FragmentColumn();
-        if (channel < wanted) *reinterpret_cast<uint4*>(to + channel) = {words[0], words[1], words[2], words[3]};
+        transpose(words[half]);
       }
-    } else {
+      const int channel = 4 * i + 4 * FragmentColumn();
 #pragma unroll
-      for (int i = 0; i < kCount / 2; ++i) {
-        const int channel = i / 2 * 8 + FragmentColumn() + i % 2;
-        if (channel < wanted) to[channel] = FromFloat<T>(pairs[i / 2 * 4 + i % 2] * factor);
+      for (int half = 0; half < 2; ++half) {
+        const uint4 piece = {words[half][0], words[half][1], words[half][2], words[half][3]};
+        if (rows[half].exists && channel < channels) *reinterpret_cast<uint4*>(outputs[half] + channel) = piece;
       }
+    }
+    return;
+  }
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      const int channel = i / 2 * 8 + FragmentColumn() + i % 2;
+      if (rows[half].exists && channel < channels) outputs[half][channel] = FromFloat<T>(scaled(half, i));
     }
   }
 }

@@ -43,7 +43,7 @@ void LaunchShape(const Job& job, const Queue& queue) {
   const int64_t blocks = job.tiling.Items() * Shape::kValueSlices;
   const int64_t sharing = CeilDiv<int64_t>(blocks, queue.device.multiprocessors);
   const Fit fit = Shape::Fitting(job.problem, queue.device, job.tiling.rows, /*alone=*/sharing == 1);
-  Launch(Attention<Shape>, queue, {blocks, kThreads, fit.shared_bytes},
+  Launch(Attention<Shape>, queue, {blocks, kThreads, fit.shared_bytes, job.tiling.clustered ? job.tiling.splits : 1},
          Arguments{job, fit.row_warps, Shape::StagesToUse(job.problem, fit, sharing)});
 }
 
@@ -63,6 +63,7 @@ AttentionKernel KernelOf(const Job& job, const Device& device, int64_t rows) {
   AttentionKernel kernel = {Shape::kPrefill ? "sm80, prefill" : "sm80, decode", LaunchShape<Shape>,
                             Shape::Rows(fit.row_warps), fit.resident};
   kernel.can_append = !Shape::kPrefill;
+  kernel.can_cluster = !Shape::kPrefill && Shape::kValueSlices == 1;
   kernel.streams_alone =
       !Shape::kPrefill && fit.row_warps == 1 && Shape::kStageKeys == kSpan && Shape::BytesRead(p) >= 32 << 10;
   return kernel;

@@ -276,13 +276,16 @@ class Block {
     if constexpr (Shape::kPrefill) {
 #pragma unroll
       for (int m = 0; m < kRowTiles; ++m) {
-        WriteRows<T>(job_, tile_, FirstRow() + 16 * m + FragmentRow(), softmax_[m], scoring.unit, faulty, sums_[m]);
+        WriteRows<T>(job_, tile_, FirstRow() + 16 * m + FragmentRow(), {softmax_[m], scoring.unit}, faulty, sums_[m],
+                     [](auto& words) { TransposeInQuad(words); });
       }
     } else {
       const WarpResults<Shape> results = {reinterpret_cast<float*>(ring_), Shape::Rows(row_warps_)};
       if (KeyWarp() < KeyWarps()) results.Post(KeyWarp(), FirstRow(), tile_.rows, softmax_[0], scoring.unit, sums_[0]);
       __syncthreads();
       results.Join(job_, tile_, KeyWarps(), first_channel_, faulty);
+      __syncwarp();
+      if (job_.tiling.clustered) results.MergeCluster(job_, tile_);
     }
   }
 

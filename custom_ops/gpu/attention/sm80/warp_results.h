@@ -1,8 +1,10 @@
 // How the warps of a decode block, each of which saw some of the keys, join their results: through shared memory,
-// where a row is its sums followed by its Partials::Softmax.
+// where a row is its sums followed by its Partials::Softmax. The blocks of a cluster then join theirs the same way.
 #pragma once
 
+#include "gpu/attention/nvidia/cluster.h"
 #include "gpu/attention/sm80/shape.h"
+#include "gpu/common/merge.h"
 
 namespace oa::gpu::sm80 {
 
@@ -36,7 +38,7 @@ struct WarpResults {
     }
   }
 
-  // A thread takes four channels of a row to the output or, for a split, to the partial results.
+  // A thread takes four channels of a row to the output or, for a split, to where it waits to be merged.
   OA_DEVICE void Join(const Job& job, const QueryTile& tile, int key_warps, int first_channel, bool faulty) const {
     const AttentionProblem& p = job.problem;
     const int offset = threadIdx.x % (kChannels / 4) * 4, channel = first_channel + offset;
@@ -66,23 +68,46 @@ struct WarpResults {
         }
       }
       const TileRow row = tile.Row(job, index);
-      Write(job, tile, row, channel, FinalSoftmax(row, max, sum, faulty), values);
+      Write(job, tile, index, row, channel, {FinalSoftmax(row, max, sum, faulty), ToVector<float>(values)});
     }
   }
 
- private:
-  static OA_DEVICE void Write(const Job& job, const QueryTile& tile, const TileRow& row, int channel,
-                              Partials::Softmax softmax, const float (&values)[4]) {
-    const AttentionProblem& p = job.problem;
-    if (job.tiling.splits > 1) {
-      const int64_t index = tile.PartialIndex(job, row);
-      if (channel == 0) job.partials.softmax[index] = softmax;
-      return ToVector<float>(values).Store(job.partials.values + index * job.partials.width + channel);
+  // After Join, for all threads of the cluster. Its blocks share out the output.
+  OA_DEVICE void MergeCluster(const Job& job, const QueryTile& tile) const {
+    constexpr int kParts = kChannels / kMergedChannels, kInFlight = 2;
+    const int lanes_log2 = 32 - __clz(CeilDiv(job.tiling.splits, kInFlight) - 1), at_once = kThreads >> lanes_log2;
+    ShareWithCluster();
+#pragma unroll 1
+    for (int first = tile.split * at_once; first < tile.rows * kParts; first += job.tiling.splits * at_once) {
+      const unsigned part = first + (threadIdx.x >> lanes_log2);
+      const int index = part / kParts, channel = part % kParts * kMergedChannels;
+      const TileRow row = tile.Row(job, index);
+      const bool exists = row.exists && channel < job.problem.value_head_size;
+      const MergeTarget<T> target = {exists ? tile.Output<T>(job.problem, row) : nullptr, row.head, channel};
+      Merge<kInFlight>(job, 1 << lanes_log2, target, [&](int split) {
+        const float* theirs = InBlock(split, Row(0, index));
+        return SplitResult{*reinterpret_cast<const Partials::Softmax*>(theirs + kJoinedSoftmax),
+                           Vector<float, kMergedChannels>::Load(theirs + channel)};
+      });
     }
-    const float factor = Normaliser<T>(p, row.head, softmax);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (channel + i < p.value_head_size) tile.Output<T>(p, row)[channel + i] = FromFloat<T>(values[i] * factor);
+    MeetCluster();  // a block's shared memory ends with it
+  }
+
+ private:
+  // In the first warp's row, whose own softmax other threads are still reading.
+  static constexpr int kJoinedSoftmax = kChannels + 2;
+
+  OA_DEVICE void Write(const Job& job, const QueryTile& tile, int index, const TileRow& row, int channel,
+                       const SplitResult& result) const {
+    if (job.tiling.clustered) {
+      if (channel == 0) *reinterpret_cast<Partials::Softmax*>(Row(0, index) + kJoinedSoftmax) = result.softmax;
+      result.values.Store(Row(0, index) + channel);
+    } else if (job.tiling.splits > 1) {
+      const int64_t part = tile.PartialIndex(job, row);
+      if (channel == 0) job.partials.softmax[part] = result.softmax;
+      result.values.Store(job.partials.values + part * job.partials.width + channel);
+    } else {
+      WriteMerged<T>(job.problem, {tile.Output<T>(job.problem, row), row.head, channel}, result);
     }
   }
 };

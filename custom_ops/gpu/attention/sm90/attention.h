@@ -1,4 +1,4 @@
-// Prefill on Hopper, in float16 and bfloat16. One persistent block on each multiprocessor takes work items of 128 rows,
+// Prefill on Hopper, in float16 and bfloat16. One persistent block on each multiprocessor takes work items,
 // longest first. One warpgroup loads (key_loader.h, query_loader.h) for two warpgroups that compute (consumer.h).
 #pragma once
 
@@ -51,7 +51,7 @@ void LaunchShape(const Job& job, const Queue& queue) {
 
 template <class Shape>
 AttentionKernel KernelOf(const Job& job) {
-  AttentionKernel kernel = {"sm90", LaunchShape<Shape>, kRows};
+  AttentionKernel kernel = {"sm90", LaunchShape<Shape>, Shape::kRows};
   kernel.persistent = kernel.needs_key_bits = true;
   kernel.transforms_queries = RotatesQueries<Shape>(job);
   return kernel;
@@ -66,6 +66,8 @@ AttentionKernel Choose(const Job& job) {
   if (fits(128, 128)) return KernelOf<Shape<T, 128, 128, kVariant>>(job);
   if (fits(192, 128)) return KernelOf<Shape<T, 192, 128, kVariant>>(job);
   if (fits(256, 256)) return KernelOf<Shape<T, 256, 256, kVariant>>(job);
+  // Here the products outweigh what the options cost.
+  if constexpr (kVariant == kAnyOptions) return KernelOf<Shape<T, kMaxHeadSize, kMaxHeadSize, kVariant>>(job);
   return {};
 }
 

@@ -55,7 +55,7 @@ AttentionKernel ChooseSmallHeads(int channels, int groups);
 // How many warpgroups share their keys in the kernel for small heads; 0 if it should not run.
 int CountSmallHeadGroups(const Job& job, const Device& device, int64_t rows, int channels) {
   const AttentionProblem& p = job.problem;
-  if (channels > 80 || p.cache.paging.table || p.cache.paging.slots || p.mask.blocks.rows || job.query_alignment < 4 ||
+  if (channels > 80 || p.cache.paging.table || p.cache.paging.slots || p.mask.blocks.rows || job.query_alignment < 16 ||
       !job.whole_output)
     return 0;
   if (rows <= 64 && !p.cache.is_input) return 0;
@@ -75,11 +75,15 @@ int CountSmallHeadGroups(const Job& job, const Device& device, int64_t rows, int
 template <class T>
 AttentionKernel ChooseFor(const Job& job, const Device& device, int64_t rows) {
   const int channels = Max(job.problem.head_size, job.problem.value_head_size);
-  if (const int groups = CountSmallHeadGroups(job, device, rows, channels))
-    return ChooseSmallHeads<T>(channels, groups);
+  if (const int groups = CountSmallHeadGroups(job, device, rows, channels)) {
+    AttentionKernel kernel = ChooseSmallHeads<T>(channels, groups);
+    kernel.needs_key_bits = job.Spans() > kMaxUnpackedSpans;
+    return kernel;
+  }
   if (rows <= 64) return {};
   const AttentionProblem& p = job.problem;
-  if (p.scoring.bias.data || NeedsReaches(p) || !job.whole_output || (!p.scoring.Caps() && !(p.scoring.gain > 0)))
+  if (p.scoring.bias.data || NeedsReaches(p) || !job.whole_output || channels > 256 ||
+      (!p.scoring.Caps() && !(p.scoring.gain > 0)))
     return Choose<T, kAnyOptions>(job);
   return p.scoring.Caps() ? Choose<T, kCappedOnly>(job) : Choose<T, kNoOptions>(job);
 }

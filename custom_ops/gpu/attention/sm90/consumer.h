@@ -13,7 +13,7 @@ template <class Shape>
 class Consumer {
   using T = typename Shape::Data;
   using Tile = KeyTile<Shape::kSpans>;
-  static constexpr int kScores = Shape::kKeys / 2, kSums = Shape::kValueChannels / 2;
+  static constexpr int kScores = Shape::kKeys / 2, kSums = Shape::kGroupChannels / 2;
   static constexpr int kValueSteps = Shape::kKeys / 16;
   // As many scores as the special-function unit caps while the tensor cores do one step of the product with V.
   static constexpr int kCappedInStep = Shape::kCapped ? 6 * Shape::kValueChannels / 128 : 0;
@@ -90,7 +90,9 @@ class Consumer {
  private:
   OA_DEVICE void AwaitTurn() const { asm volatile("bar.sync %0, 256;" ::"r"(kTurnBarrier + group_) : "memory"); }
   OA_DEVICE void PassTurn() const { asm volatile("bar.arrive %0, 256;" ::"r"(kTurnBarrier + 1 - group_) : "memory"); }
-  OA_DEVICE int Row() const { return group_ * 64 + threadIdx.x / 32 % 4 * 16 + FragmentRow(); }
+  OA_DEVICE int Row() const { return FirstRow() + threadIdx.x / 32 % 4 * 16 + FragmentRow(); }
+  OA_DEVICE int FirstRow() const { return Shape::kSharesRows ? 0 : group_ * 64; }
+  OA_DEVICE int FirstChannel() const { return Shape::kSharesRows ? group_ * Shape::kGroupChannels : 0; }
 
   OA_DEVICE void Cap(float (&scores)[kScores], int first, int end) const {
     if constexpr (Shape::kCapped) scoring_.Cap<T>(!by_polynomial_, scores, first, end);
@@ -105,23 +107,30 @@ class Consumer {
   }
 
   OA_DEVICE void Write(unsigned item, uint32_t flags, const RunningSoftmax& softmax, const float (&sums)[kSums]) const {
-    WriteRows<T, /*kWholeOutput=*/!Shape::kGeneral>(job_, Item(item), Row(), softmax, scoring_.unit,
-                                                    flags & Tile::kFaulty, sums);
+    Transposer& transposer = shared_.transposers[threadIdx.x / 32 % kConsumerWarps];
+    WriteRows<T, /*kWholeOutput=*/!Shape::kGeneral>(
+        job_, Item(item), Row(), {softmax, scoring_.unit}, flags & Tile::kFaulty, sums,
+        [&](auto& words) { transposer.ToRows(words); }, FirstChannel());
   }
 
   // The shuffle tells the compiler that the warp agrees, which keeps the loop's counters in uniform registers.
   OA_DEVICE uint32_t Flags() const { return __shfl_sync(~0u, shared_.key_tiles[tiles_ % kPlannedTiles].flags, 0); }
 
+  // With one stage no address changes. Without the shuffle, the compiler would keep every product's in a register.
+  static OA_DEVICE uint32_t Describe(const void* tile, int panel_bytes) {
+    const uint32_t descriptor = Descriptor(tile, panel_bytes);
+    return Shape::kStages > 1 ? descriptor : __shfl_sync(~0u, descriptor, 0);
+  }
+
   OA_DEVICE void MultiplyKeys(unsigned item, float (&scores)[kScores]) const {
-    const uint32_t queries =
-        Descriptor(shared_.query_data[shared_.queries.Slot(item)] + group_ * 64 * kPanelRowBytes, 16);
-    const uint32_t keys = Descriptor(shared_.key_data[shared_.keys.Slot(tiles_)], 16);
+    const uint32_t queries = Describe(shared_.query_data[shared_.queries.Slot(item)] + FirstRow() * kPanelRowBytes, 16);
+    const uint32_t keys = Describe(shared_.key_data[shared_.keys.Slot(tiles_)], 16);
     BeginProducts();
     MultiplyShared<T, Shape::kKeys, false>(queries, keys, scores);
 #pragma unroll
     for (int channel = 16; channel < Shape::kKeyChannels; channel += 16) {
       const int panel = channel / kPanel, byte = channel % kPanel * 2;
-      MultiplyShared<T, Shape::kKeys, true>(queries + (panel * kRows * kPanelRowBytes + byte) / 16,
+      MultiplyShared<T, Shape::kKeys, true>(queries + (panel * Shape::kRows * kPanelRowBytes + byte) / 16,
                                             keys + (panel * Shape::kPanelBytes + byte) / 16, scores);
     }
     CommitProducts();
@@ -183,7 +192,8 @@ class Consumer {
   OA_DEVICE void MultiplyValues(unsigned n, uint32_t (&weights)[kScores / 2], float (&sums)[kSums],
                                 Between between) const {
     constexpr int kColumns = Min(Shape::kValueChannels, 128);
-    const uint32_t values = Descriptor(shared_.value_data[shared_.values.Slot(n)], Shape::kPanelBytes);
+    const uint32_t values = Describe(
+        shared_.value_data[shared_.values.Slot(n)] + FirstChannel() / kPanel * Shape::kPanelBytes, Shape::kPanelBytes);
     shared_.values.AwaitFull(n);
     Pin(weights);
     Pin(sums);
@@ -191,7 +201,7 @@ class Consumer {
 #pragma unroll
     for (int key = 0; key < Shape::kKeys; key += 16) {
 #pragma unroll
-      for (int channel = 0; channel < Shape::kValueChannels; channel += kColumns) {
+      for (int channel = 0; channel < Shape::kGroupChannels; channel += kColumns) {
         const int bytes = channel / kPanel * Shape::kPanelBytes + key * kPanelRowBytes;
         MultiplyRegisters<T, kColumns>(weights + key / 4, values + bytes / 16, sums + channel / 2);
       }

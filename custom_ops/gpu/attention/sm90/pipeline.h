@@ -2,11 +2,11 @@
 #pragma once
 
 #include "gpu/attention/sm90/tma.h"
+#include "gpu/attention/sm90/transposer.h"
 #include "gpu/common/spans.h"
 
 namespace oa::gpu::sm90 {
 
-inline constexpr int kRows = 128;
 inline constexpr int kConsumerWarps = 8;
 inline constexpr int kQueryLoaders = 64;  // threads
 inline constexpr int kPlannedTiles = 8;   // how far the planner may run ahead
@@ -19,10 +19,14 @@ struct Shape {
   static constexpr bool kCapped = kVariant == kCappedOnly, kGeneral = kVariant == kAnyOptions;
   static constexpr int kKeyChannels = kKeySize, kValueChannels = kValueSize;
   static constexpr int kKeyPanels = CeilDiv(kKeySize, kPanel), kValuePanels = CeilDiv(kValueSize, kPanel);
+  // A warpgroup's registers hold the sums of 256 channels. With more, both take the same rows, and half the channels.
+  static constexpr bool kSharesRows = kValueSize > 256;
+  static constexpr int kRows = kSharesRows ? 64 : 128;
+  static constexpr int kGroupChannels = kSharesRows ? kValueSize / 2 : kValueSize;
   // The registers bound the keys of a tile, and 227 KiB of shared memory the buffers.
   static constexpr int kSpans = kValueSize > 128 ? 1 : 2;
   static constexpr int kKeys = kSpans * kSpan;
-  static constexpr int kStages = kKeySize <= 64 ? 4 : 2;
+  static constexpr int kStages = kKeySize <= 64 ? 4 : kKeySize <= 256 ? 2 : 1;
   static constexpr int kQueryBuffers = kKeySize <= 128 ? 2 : 1;
   static constexpr int kConsumerRegisters = kValueSize > 128 ? 224 : 216;
   static constexpr int kLoaderRegisters = 504 - 2 * kConsumerRegisters;
@@ -72,7 +76,7 @@ struct KeyTile {
 
 template <class Shape>
 struct Shared {
-  using QueryChannel = Channel<Shape::kQueryBuffers, Shape::kKeyPanels * kRows * kPanelRowBytes>;
+  using QueryChannel = Channel<Shape::kQueryBuffers, Shape::kKeyPanels * Shape::kRows * kPanelRowBytes>;
   using PlanChannel = Channel<kPlannedTiles, sizeof(KeyTile<Shape::kSpans>)>;
   using KeyChannel = Channel<Shape::kStages, Shape::kKeyPanels * Shape::kPanelBytes>;
   using ValueChannel = Channel<Shape::kStages, Shape::kValuePanels * Shape::kPanelBytes>;
@@ -89,6 +93,7 @@ struct Shared {
   QueryTile items[kItemRing];  // one with no rows ends the kernel
   KeyTile<Shape::kSpans> key_tiles[kPlannedTiles];
   SpanTable table;
+  Transposer transposers[kConsumerWarps];
 };
 
 }  // namespace oa::gpu::sm90

@@ -18,13 +18,17 @@ bool RotatesQueries(const Job& job) {
 template <class Shape>
 OA_DEVICE void CopyRows(const Job& job, const void* own_row, int first_row, char* buffer) {
   constexpr int kLanes = LanesPerRow(Shape::kKeyChannels);
-  const int lane = threadIdx.x % 32, channel = lane % kLanes * kChunk, bytes = 2 * (job.problem.head_size - channel);
+  const int lane = threadIdx.x % 32;
   const auto copy = [&](int step, int alignment) {
     const int row = step + lane / kLanes;
     const auto* from = reinterpret_cast<const char*>(__shfl_sync(~0u, reinterpret_cast<uintptr_t>(own_row), row));
-    if (channel >= Shape::kKeyChannels) return;
-    CopyPadded(buffer + SwizzledOffset(kRows, first_row + row, channel), from + 2 * channel, from ? bytes : 0,
-               alignment);
+#pragma unroll
+    for (int first = 0; first < Shape::kKeyChannels; first += kLanes * kChunk) {
+      const int channel = first + lane % kLanes * kChunk, bytes = 2 * (job.problem.head_size - channel);
+      if (channel >= Shape::kKeyChannels) return;
+      CopyPadded(buffer + SwizzledOffset(Shape::kRows, first_row + row, channel), from + 2 * channel, from ? bytes : 0,
+                 alignment);
+    }
   };
   if (OA_RARELY(job.query_alignment < 16)) {
 #pragma unroll 1
@@ -36,7 +40,7 @@ OA_DEVICE void CopyRows(const Job& job, const void* own_row, int first_row, char
 }
 
 // In place, two chunks at a time, which hold eight whole pairs. Their tables are asked for a step ahead.
-template <class T, bool kInterleaved>
+template <class T, int kRows, bool kInterleaved>
 OA_DEVICE void RotateRow(const Rotation& rotation, int64_t table_row, char* buffer, int row) {
   using Table = VectorOf<T, kChunk>;
   const auto at = [&](int channel) { return reinterpret_cast<T*>(buffer + SwizzledOffset(kRows, row, channel)); };
@@ -66,6 +70,7 @@ OA_DEVICE void RotateRow(const Rotation& rotation, int64_t table_row, char* buff
 template <class Shape>
 OA_DEVICE void LoadQueryTile(const Job& job, const QueryTile& tile, char* buffer) {
   using T = typename Shape::Data;
+  constexpr int kRows = Shape::kRows;
   const AttentionProblem& p = job.problem;
   const int thread = threadIdx.x % kQueryLoaders;
 #pragma unroll 1
@@ -81,8 +86,8 @@ OA_DEVICE void LoadQueryTile(const Job& job, const QueryTile& tile, char* buffer
     const TileRow row = tile.Row(job, index);
     if (!row.real) continue;
     const int64_t table_row = QueryTableRow(p, tile, row);
-    p.rotation.interleaved ? RotateRow<T, true>(p.rotation, table_row, buffer, index)
-                           : RotateRow<T, false>(p.rotation, table_row, buffer, index);
+    p.rotation.interleaved ? RotateRow<T, kRows, true>(p.rotation, table_row, buffer, index)
+                           : RotateRow<T, kRows, false>(p.rotation, table_row, buffer, index);
   }
 }
 

@@ -17,9 +17,12 @@ namespace oa::gpu::sm90 {
 template <int kChannels>
 inline constexpr int kResidentGroups = kChannels <= 64 ? 4 : 3;
 
-// `kPlain` only leaves out code: it promises a positive gain, and no cap, bias or segments.
-template <class T, int kChannels, bool kPlain>
+// What the kernel has code for. The first two promise a positive gain and no cap.
+enum class ScoreKind { kPlain, kRelativeBias, kAny };
+
+template <class T, int kChannels, ScoreKind kScoring>
 class SmallHeadWarp {
+  static constexpr bool kGeneral = kScoring == ScoreKind::kAny, kKeepsBias = kScoring == ScoreKind::kRelativeBias;
   static constexpr int kScores = kSpan / 2, kSums = kChannels / 2;
   static constexpr int kTailKeys = 16;  // a span with no more than these takes a quarter of the exponentials
   using Pair = VectorOf<T, 2>;
@@ -34,103 +37,126 @@ class SmallHeadWarp {
         plan_(plan),
         ring_(arguments, plan),
         warp_(warp),
-        scoring_(kPlain ? FragmentScoring::Unadjusted(p_, /*capped=*/false) : FragmentScoring(p_)) {}
+        scoring_(kScoring == ScoreKind::kPlain ? FragmentScoring::Unadjusted(p_, /*capped=*/false)
+                                               : FragmentScoring(p_)) {}
 
   OA_DEVICE void Run() {
-    LoadQueries(plan_.items[0]);
-    if (warp_ == 0) ring_.Fill(arguments_.stages);
+    // The first product can start sooner if it has the memory to itself.
+    FetchQueries(plan_.items[0]);
+    if (warp_ == 0) ring_.Fill(1);
 #pragma unroll 1
     for (int i = 0; i < arguments_.items_per_block; ++i) {
       item_ = plan_.items + i;
-      const int first_key = Uniform(item_->first_key), end = Uniform(item_->end_key);
-      const auto load_next = [&] { LoadQueries(item_[1]); };
+      const Item::Keys keys = item_->keys;
+      const int first_key = Uniform(keys.first), end = Uniform(keys.end);
       softmax_ = {};
       has_sums_ = trusts_references_ = false;
 #pragma unroll
       for (float& sum : sums_) sum = 0;
       if (first_key < end) {
-        if (p_.query_bias) AddQueryBias();
-        VisitSpans(first_key, end, load_next);
+        TakeQueries();
+        VisitSpans(first_key, end, {Uniform(keys.clean.begin), Uniform(keys.clean.end)});
       } else {
-        load_next();
+        FetchQueries(item_[1]);
       }
-      if (warp_ == 0) ring_.Fill(arguments_.stages - arguments_.slack);
-      if (warp_ * 16 >= Uniform(Tile().rows)) continue;
-      if (p_.value_bias) AddValueBias();
-      WriteRows<T, /*kWholeOutput=*/true>(job_, Tile(), Row(), softmax_, scoring_.unit, item_->faulty, sums_);
+      const RowTotals totals(softmax_, scoring_.unit);
+      if (p_.value_bias) AddValueBias(totals);
+      WriteRows<T, /*kWholeOutput=*/true>(job_, Tile(), Row(), totals, item_->faulty, sums_,
+                                          [&](auto& words) { Own().memory.transposer.ToRows(words); });
       __syncwarp();
     }
   }
 
  private:
+  // Of its two rows, a lane moves every fourth chunk.
+  static constexpr int kPieces = CeilDiv(kChannels, 4 * kChunk);
+  using Pieces = VectorOf<T, kChunk>[2][kPieces];
+
   OA_DEVICE const QueryTile& Tile() const { return item_->tile; }
+  OA_DEVICE Plan::Warp& Own() const { return plan_.warps[warp_]; }
   OA_DEVICE int Row() const { return warp_ * 16 + FragmentRow(); }
 
-  // Calls use(a word of queries_, its pair of channels from `address(row)`). A row that is not real repeats
-  // one that is, and channels past the head stay zero.
-  template <class Address, class Use>
-  OA_DEVICE void ForEachQueryPair(const QueryTile& tile, Address address, Use use) {
+  // From `address(row)`. A row that is not real repeats one that is, and there are zeros from `channels` on.
+  template <class Address>
+  OA_DEVICE void FetchPieces(const Item& item, int channels, Address address, Pieces& pieces) const {
+    const int first = threadIdx.x % 4 * kChunk;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      TileRow row = tile.Row(job_, Row() + 8 * half);
-      row.query = tile.NearestQuery(row);
-      const T* from = address(row) + FragmentColumn();
+      const T* from = address(item.tile.Row(job_, Min(Row() + 8 * half, item.real_rows - 1))) + first;
 #pragma unroll
-      for (int channel = 0; channel < kChannels; channel += 8) {
-        if (channel < p_.head_size) use(queries_[channel / 4 + half], Pair::Load(from + channel).words[0]);
+      for (int i = 0; i < kPieces; ++i) {
+        pieces[half][i] = FetchChunk</*kWhole=*/true>(from + 4 * kChunk * i, channels - first - 4 * kChunk * i);
       }
     }
   }
 
-  OA_DEVICE void LoadQueries(const Item& item) {
-    if (!Uniform(item.first_key < item.end_key)) return;
-    ForEachQueryPair(
-        item.tile, [&](const TileRow& row) { return item.tile.Query<T>(p_, row); },
-        [](uint32_t& query, uint32_t pair) { query = pair; });
-    __syncwarp();
+  OA_DEVICE void FetchQueries(const Item& item) {
+    const auto address = [&](const TileRow& row) {
+      return static_cast<const T*>(item.queries) + int64_t{row.query} * static_cast<int>(p_.query.token_stride) +
+             row.head * p_.head_size;
+    };
+    FetchPieces(item, item.loads.keys ? p_.head_size : 0, address, fetched_);
   }
 
-  OA_DEVICE void AddQueryBias() {
-    ForEachQueryPair(
-        Tile(), [&](const TileRow& row) { return static_cast<const T*>(p_.query_bias) + row.head * p_.head_size; },
-        [](uint32_t& query, uint32_t pair) { query = AddPairs<T>(query, pair); });
+  OA_DEVICE void TakeQueries() {
+    if (const T* bias = static_cast<const T*>(p_.query_bias)) {
+      Pieces biases;
+      FetchPieces(*item_, p_.head_size, [&](const TileRow& row) { return bias + row.head * p_.head_size; }, biases);
+#pragma unroll
+      for (int i = 0; i < 8 * kPieces; ++i) {
+        uint32_t& pair = fetched_[i % 2][i / 8].words[i / 2 % 4];
+        pair = AddPairs<T>(pair, biases[i % 2][i / 8].words[i / 2 % 4]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kPieces; ++i) Own().memory.transposer.ToFragments(fetched_[i % 2][i / 2].words);
+#pragma unroll
+    for (int i = 0; i < kChannels / 4; ++i) queries_[i] = fetched_[i % 2][i / 8].words[i / 2 % 4];
   }
 
   // Weighted by the row's sum, which it is about to be divided by.
-  OA_DEVICE void AddValueBias() {
-    const float weights[2] = {SumOverLanes(softmax_.sum[0], 4), SumOverLanes(softmax_.sum[1], 4)};
+  OA_DEVICE void AddValueBias(const RowTotals& totals) {
     const T* biases = static_cast<const T*>(p_.value_bias) + Tile().kv_head * p_.value_head_size + FragmentColumn();
 #pragma unroll
     for (int channel = 0; channel < kChannels; channel += 8) {
       const Pair bias = channel < p_.value_head_size ? Pair::Load(biases + channel) : Pair{};
 #pragma unroll
-      for (int i = 0; i < 4; ++i) sums_[channel / 2 + i] += weights[i / 2] * bias[i % 2];
+      for (int i = 0; i < 4; ++i) sums_[channel / 2 + i] += totals.of[i / 2].sum * bias[i % 2];
     }
   }
 
   // Of each of the warp's rows, and of all its real ones together.
   OA_DEVICE void FindReaches() {
+    const KeyRange seen = {Uniform(item_->seen.begin), Uniform(item_->seen.end)};
+    reach_ = {warp_ * 16 < Uniform(item_->real_rows) ? seen : NoKeys(), seen};
+    if (Uniform(item_->level)) return;
     const QueryTile& tile = Tile();
-    const int index = warp_ * 16 + threadIdx.x % 16;
-    const TileRow row = tile.Row(job_, index);
+    const TileRow row = tile.Row(job_, warp_ * 16 + threadIdx.x % 16);
     Reach reach = {NoKeys(), {0, kMaxLength}};
     if (row.real) reach = ReachOf(p_, tile.sequence, tile.entry, row.query);
-    if (threadIdx.x % 32 < 16) plan_.reaches[index] = row.real ? reach : Reach{{0, kMaxLength}, {0, kMaxLength}};
+    if (threadIdx.x % 32 < 16)
+      Own().reaches[threadIdx.x % 32] = row.real ? reach : Reach{{0, kMaxLength}, {0, kMaxLength}};
     reach_ = {HullOverWarp(reach.some),
               {__reduce_max_sync(~0u, reach.all.begin), __reduce_min_sync(~0u, reach.all.end)}};
     __syncwarp();
   }
 
-  // Q K^T for a span is issued together with the product of the span before's weights and V. Calls `queries_done` as
-  // soon as their registers are free.
-  template <class Done>
-  OA_DEVICE void VisitSpans(int first_key, int end, Done queries_done) {
+  OA_DEVICE void Refill() {
+    if (warp_ == 0) ring_.Fill(arguments_.stages - arguments_.slack);
+  }
+
+  // Q K^T for a span is issued together with the product of the span before's weights and V. All bookkeeping is done
+  // while some product runs.
+  OA_DEVICE void VisitSpans(int first_key, int end, KeyRange clean) {
     Scores scores;
     Weights weights;
-    FindReaches();
-    const KeyRange clean = {Uniform(item_->clean.begin), Uniform(item_->clean.end)};
-    MultiplyKeys(stage_, scores);
-    CommitProducts();
+    if (kKeepsBias) Bias().template Begin<T>(job_, Tile(), warp_ * 16);
+    WhileFetchingBias(first_key, [&] {
+      MultiplyKeys(stage_, scores);
+      CommitProducts();
+      Refill();
+      FindReaches();
+    });
     AwaitProducts<0>();
     for (int key = first_key;;) {
       Pin(scores);
@@ -142,15 +168,28 @@ class SmallHeadWarp {
       stage_ = ring_.After(stage_);
       key += kSpan;
       if (key == end) {
-        queries_done();
+        FetchQueries(item_[1]);
         MultiplyValues(previous, weights);
+        Refill();
         return FinishValues(previous, weights);
       }
-      MultiplyKeys(stage_, scores);
-      MultiplyValues(previous, weights);
-      if (warp_ == 0) ring_.Fill(arguments_.stages - arguments_.slack);
+      WhileFetchingBias(key, [&] {
+        MultiplyKeys(stage_, scores);
+        MultiplyValues(previous, weights);
+      });
+      Refill();
       FinishValues(previous, weights);
     }
+  }
+
+  OA_DEVICE RelativeBias& Bias() const { return Own().memory.bias; }
+
+  template <class Work>
+  OA_DEVICE void WhileFetchingBias(int first_key, Work work) {
+    RelativeBias::Fetched<T> fetched;
+    if (kKeepsBias) fetched = Bias().template Fetch<T>(first_key);
+    work();
+    if (kKeepsBias) Bias().Keep(fetched);
   }
 
   OA_DEVICE void MultiplyKeys(Stage stage, Scores& scores) {
@@ -187,7 +226,8 @@ class SmallHeadWarp {
 
   // Returns the span's live keys. The values of the others, which may be NaN, become zeros.
   OA_DEVICE uint64_t HideDeadKeys(Stage stage, int first_key) const {
-    const uint64_t live = LiveKeys(job_, Tile(), first_key);
+    uint64_t live = LiveKeys(job_, Tile(), first_key);
+    if (p_.mask.keys && !job_.key_bits) live &= item_->unmasked[first_key / kSpan];
     if (__any_sync(~0u, (~live & RangeBits({0, p_.cache.rows + Tile().sequence.origin}, first_key)) != 0)) {
       ClearDeadValues<kSpan, kChannels>(&live, ring_.Values(stage), 1 + warp_ / 4);
       __syncwarp();
@@ -206,14 +246,16 @@ class SmallHeadWarp {
   // Of the span's first keys; the others get no weight.
   template <int kKeys>
   OA_DEVICE void WeighKeys(int first_key, uint64_t live, bool masked, Scores& scores, Weights& weights) {
-    if constexpr (!kPlain) {
+    if constexpr (kKeepsBias) Bias().template Add<kKeys / 8>(scoring_.factor, scores);
+    if constexpr (kGeneral) {
       scoring_.Cap<T>(p_.scoring.Caps(), scores, 0, kKeys / 2);
       if (scoring_.adjusts) scoring_.Adjust<T, kKeys / 8>(job_, Tile(), Opaque(Row()), first_key, scores);
     }
     if (masked) {
       HideKeys<kKeys / 8>(0, scores, [&](int half) {
         const int row = Opaque(Row()) + 8 * half;
-        return ReachBits</*kGaps=*/!kPlain>(job_, Tile(), row, plan_.reaches[row], first_key, live);
+        const Reach reach = item_->level ? reach_ : Own().reaches[row % 16];
+        return ReachBits(job_, Tile(), row, reach, first_key, live);
       });
     }
     const auto put = [&](int i, float even, float odd) { weights[i] = Pack<T>(even, odd); };
@@ -241,13 +283,14 @@ class SmallHeadWarp {
   const Item* item_;
   Stage stage_ = {};
   Reach reach_;
-  uint32_t queries_[kChannels / 4] = {};
+  Pieces fetched_;  // the next item's Q
+  uint32_t queries_[kChannels / 4];
   float sums_[kSums];
   RunningSoftmax softmax_;
   bool has_sums_, trusts_references_;
 };
 
-template <class T, int kChannels, bool kPlain>
+template <class T, int kChannels, ScoreKind kScoring>
 __global__ void __launch_bounds__(kResidentGroups<kChannels>* kWarpgroup, 1)
     SmallHeadAttention(const OA_GRID_CONSTANT SmallArguments arguments) {
   const Job& job = arguments.job;
@@ -266,12 +309,11 @@ __global__ void __launch_bounds__(kResidentGroups<kChannels>* kWarpgroup, 1)
   }
 #pragma unroll 1
   for (int i = warp; i <= arguments.items_per_block; i += blockDim.x / 32) {
-    const Item item = PlanItem(job, blockIdx.x + int64_t{i} * arguments.blocks);
-    if (threadIdx.x % 32 == 0) plan.items[i] = item;
+    PlanItem<T>(job, blockIdx.x + int64_t{i} * arguments.blocks, plan.items[i]);
     __syncwarp();
   }
   __syncthreads();
-  SmallHeadWarp<T, kChannels, kPlain>(arguments, plan, warp).Run();
+  SmallHeadWarp<T, kChannels, kScoring>(arguments, plan, warp).Run();
 }
 
 // Items of equal length fill the GPU's `slots` a whole number of times. Others need more blocks, to even out.
@@ -292,14 +334,17 @@ void LaunchSmallHeads(const Job& job, const Queue& queue) {
   const int share = queue.device.shared.per_multiprocessor / (kResidentGroups<kChannels> / groups) - kReservedPerBlock;
   const int stages = Min(Max((share - fixed) / kStageBytes, 3), kMaxRingStages);
   const Scoring& scoring = job.problem.scoring;
-  const bool plain = scoring.gain > 0 && !scoring.Caps() && !scoring.bias.data && !job.problem.mask.query_segments;
+  auto kernel = SmallHeadAttention<T, kChannels, ScoreKind::kAny>;
+  if (scoring.gain > 0 && !scoring.Caps()) {
+    if (!scoring.bias.data) kernel = SmallHeadAttention<T, kChannels, ScoreKind::kPlain>;
+    if (RelativeBias::Serves(job)) kernel = SmallHeadAttention<T, kChannels, ScoreKind::kRelativeBias>;
+  }
   const int64_t slots = int64_t{queue.device.multiprocessors} * (kResidentGroups<kChannels> / groups);
   const int items_per_block = CountBlockItems(job, slots);
   const unsigned blocks = CeilDiv<int64_t>(job.tiling.Items(), items_per_block);
   const Grid grid = {blocks + job.LeavesStrayTokens(), groups * kWarpgroup,
                      static_cast<size_t>(fixed + stages * kStageBytes)};
-  Launch(plain ? SmallHeadAttention<T, kChannels, true> : SmallHeadAttention<T, kChannels, false>, queue, grid,
-         SmallArguments{MakeArguments(job), blocks, items_per_block, stages, stages > 4});
+  Launch(kernel, queue, grid, SmallArguments{MakeArguments(job), blocks, items_per_block, stages, stages > 4});
 }
 
 template <class T, int kChannels>
@@ -308,7 +353,7 @@ AttentionKernel SmallHeadKernel(int groups) {
   AttentionKernel kernel = {"sm90, small heads", LaunchSmallHeads<T, kChannels>, groups * kGroupRows,
                             kResidentGroups<kChannels> / groups};
   kernel.transforms_queries = false;
-  kernel.needs_key_bits = kernel.adds_projection_bias = kernel.poisons_stray_tokens = true;
+  kernel.adds_projection_bias = kernel.poisons_stray_tokens = true;
   return kernel;
 }
 

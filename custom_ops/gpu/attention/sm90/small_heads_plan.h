@@ -2,7 +2,9 @@
 // fetch them.
 #pragma once
 
+#include "gpu/attention/sm90/relative_bias.h"
 #include "gpu/attention/sm90/tma.h"
+#include "gpu/attention/sm90/transposer.h"
 #include "gpu/common/spans.h"
 
 namespace oa::gpu::sm90 {
@@ -20,22 +22,49 @@ struct SmallArguments : Arguments {
   int slack;  // stages that are refilled late, so that no warpgroup waits for another that is a span behind
 };
 
-struct Item {
-  QueryTile tile;
-  int first_key;
-  int end_key;     // a whole number of spans later
-  KeyRange clean;  // spans within it have only live keys
+// In shared memory, whose reads are slow while the tensor cores use it. So what is wanted together lies together.
+struct alignas(16) Item {
+  struct alignas(16) Loads {
+    CacheSlot first;
+    int head;
+    int keys;  // whole spans
+  };
+  struct alignas(16) Keys {
+    int first;
+    int end;         // a whole number of spans later
+    KeyRange clean;  // spans within it have only live keys
+  };
+
+  Loads loads;
+  Keys keys;
+  const void* queries;  // of the tile's entry
+  KeyRange seen;        // by every real row, if `level`
+  int real_rows;
+  bool level;  // all real rows see the same keys
   bool faulty;
+  QueryTile tile;
+  uint64_t unmasked[kMaxUnpackedSpans];  // if there is a key_mask but no Job::key_bits
+};
+
+// A warp's own shared memory. It keeps a bias only between taking Q and writing its rows.
+union WarpMemory {
+  Transposer transposer;
+  RelativeBias bias;
 };
 
 // In shared memory, before the ring.
 struct Plan {
+  struct Warp {
+    Reach reaches[16];  // of its rows in the current item, unless that is level
+    WarpMemory memory;
+  };
+
   Barrier full[kMaxRingStages];
   Barrier empty[kMaxRingStages];
   Item items[kMaxBlockItems + 1];  // an empty one follows the last
-  Reach reaches[1];                // for each row of the current item
+  Warp warps[1];
 
-  static OA_SHARED int Bytes(int rows) { return sizeof(Plan) + rows * sizeof(Reach); }
+  static OA_SHARED int Bytes(int rows) { return sizeof(Plan) + (rows / 16 - 1) * sizeof(Warp); }
 };
 
 struct Stage {
@@ -73,15 +102,15 @@ class Ring {
   // hold one. For the block's first warp.
   OA_DEVICE void Fill(int in_flight) {
     while (held_ < in_flight && item_ < arguments_.items_per_block) {
-      const Item& item = plan_.items[item_];
-      const int key = Uniform(item.first_key) + offset_, end = Uniform(item.end_key);
-      if (key < end) {
-        Load(item.tile, key);
+      const Item::Loads loads = plan_.items[item_].loads;
+      const int keys = Uniform(loads.keys);
+      if (keys > 0) {
+        Load({Uniform(loads.first.block), Uniform(loads.first.row) + offset_}, Uniform(loads.head));
         ++held_;
         next_ = After(next_);
       }
       offset_ += kSpan;
-      if (key + kSpan >= end) offset_ = 0, ++item_;
+      if (offset_ >= keys) offset_ = 0, ++item_;
     }
   }
 
@@ -91,9 +120,7 @@ class Ring {
   }
 
  private:
-  OA_DEVICE void Load(const QueryTile& tile, int first_key) const {
-    const CacheSlot slot = {Uniform(tile.entry), first_key - Uniform(tile.sequence.origin)};
-    const int head = Uniform(tile.kv_head);
+  OA_DEVICE void Load(CacheSlot slot, int head) const {
     plan_.empty[next_.slot].Await(next_.use - 1);
     __syncwarp();
     if (IsElected()) {
@@ -116,46 +143,64 @@ class Ring {
   int held_ = 0;
 };
 
-// Drops the spans at either end that key_mask hides whole, and narrows Item::clean to those that it leaves whole, if
-// they lie together. For one whole warp.
-OA_DEVICE void ApplyKeyMask(const Job& job, int& first, int& end, Item& item) {
+// Drops the spans at either end that key_mask hides whole, and narrows `clean` to those that it leaves whole, if they
+// lie together. For one whole warp; true if the mask has a bad value.
+OA_DEVICE bool ApplyKeyMask(const Job& job, const QueryTile& tile, int& first, int& end, KeyRange& clean,
+                            uint64_t* unmasked) {
+  const int lane = threadIdx.x % 32;
+  bool bad = !job.key_bits &&
+             ReadKeyMask<4>(job.problem.mask, tile, {first, 1, Max(end - first, 0)}, lane, 32, unmasked + first);
+  __syncwarp();
   KeyRange used = NoKeys(), whole = NoKeys();  // of spans
   int wholes = 0;
-  bool bad = false;
 #pragma unroll 1
-  for (int span = first + threadIdx.x % 32; span < end; span += 32) {
-    const KeyBits bits = KeyBitsOf(job, item.tile, span * kSpan);
+  for (int span = first + lane; span < end; span += 32) {
+    const KeyBits bits = job.key_bits ? KeyBitsOf(job, tile, span * kSpan) : KeyBits{unmasked[span], 0};
     if (bits.unmasked) used = Hull(used, {span, span + 1});
     if (bits.unmasked == kWholeSpan) whole = Hull(whole, {span, span + 1}), ++wholes;
     bad |= bits.bad != 0;
   }
   used = HullOverWarp(used), whole = HullOverWarp(whole);
   const bool together = __reduce_add_sync(~0u, wholes) == whole.end - whole.begin;
-  item.clean = together ? Overlap(item.clean, {whole.begin * kSpan, whole.end * kSpan}) : NoKeys();
-  item.faulty |= __any_sync(~0u, bad);
+  clean = together ? Overlap(clean, {whole.begin * kSpan, whole.end * kSpan}) : NoKeys();
   first = Min(used.begin, end), end = used.end;
+  return __any_sync(~0u, bad);
 }
 
 // For one whole warp.
-OA_DEVICE Item PlanItem(const Job& job, int64_t index) {
+template <class T>
+OA_DEVICE void PlanItem(const Job& job, int64_t index, Item& item) {
   const AttentionProblem& p = job.problem;
-  Item item = {};
-  if (index >= job.tiling.Items()) return item;
-  const QueryTile& tile = item.tile = FindTile</*kWholeWave=*/true>(job, PlaceItem(job.tiling, index));
-  item.faulty = tile.sequence.fault != SequenceFault::kNone;
-  if (tile.rows <= 0 || tile.last_query < tile.first_query) return item;
-  const KeyRange keys = ReachOfTile(p, tile).some;
-  int first = keys.begin / kSpan, end = CeilDiv(keys.end, kSpan);
-  item.clean = {FirstNeededKey(p, tile.sequence), tile.sequence.keys};
-  if (job.key_bits) ApplyKeyMask(job, first, end, item);
-  if (OA_RARELY(job.tiling.splits > 1)) {
-    const int share = (Max(end - first, 0) + job.tiling.splits - 1) / job.tiling.by_splits;
-    first += tile.split * share;
-    end = Min(first + share, end);
+  QueryTile tile = {};
+  if (index < job.tiling.Items()) tile = FindTile</*kWholeWave=*/true>(job, PlaceItem(job.tiling, index));
+  const int real_rows = Min(tile.rows, (tile.last_query + 1) * job.tiling.pack - tile.first_row);
+  bool faulty = tile.sequence.fault != SequenceFault::kNone;
+  Reach reach = {};
+  Item::Keys keys = {};
+  if (real_rows > 0) {
+    reach = ReachOfTile(p, tile);
+    // Spans start near the first key, which often saves one, unless they must match the words of key_mask.
+    const int shift = p.mask.keys ? 0 : reach.some.begin % kSpan & -2;
+    int first = reach.some.begin / kSpan, end = CeilDiv(Max(reach.some.end - shift, 0), kSpan);
+    keys.clean = {FirstNeededKey(p, tile.sequence), tile.sequence.keys};
+    if (p.mask.keys && first < end) faulty |= ApplyKeyMask(job, tile, first, end, keys.clean, item.unmasked);
+    if (OA_RARELY(job.tiling.splits > 1)) {
+      const int share = (Max(end - first, 0) + job.tiling.splits - 1) / job.tiling.by_splits;
+      first += tile.split * share;
+      end = Min(first + share, end);
+    }
+    keys.first = first * kSpan + shift;
+    keys.end = Max(end, first) * kSpan + shift;
   }
-  item.first_key = first * kSpan;
-  item.end_key = Max(end, first) * kSpan;
-  return item;
+  if (threadIdx.x % 32 != 0) return;
+  item.loads = {{tile.entry, keys.first - tile.sequence.origin}, tile.kv_head, keys.end - keys.first};
+  item.keys = keys;
+  item.queries = tile.Query<T>(p, {});
+  item.seen = reach.all;
+  item.real_rows = real_rows;
+  item.level = !reach.HasGaps();
+  item.faulty = faulty;
+  item.tile = tile;
 }
 
 }  // namespace oa::gpu::sm90
