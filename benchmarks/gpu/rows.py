@@ -56,7 +56,9 @@ def _core_rows() -> list[Row]:
         rows.append(Row("decode", "decode", shape, (_BEAT_ORT, *_TORCH), read_share=share))
     for new, plain in ((2, decode(32768)), (4, decode(32768)), (8, decode(32768)), (8, _DECODE)):
         rows.append(Row("draft", "draft", replace(plain, new=new), (Goal("plain", 1 / 1.3),), plain))
-    return rows
+    gemma4 = {"heads": 8, "kv_heads": 2, "head_size": 512}
+    shapes = prefill(4096, **gemma4), decode(4096, **gemma4), decode(8192, batch=8, **gemma4)
+    return rows + [Row("large heads", _phase(shape), shape, (Goal("ort", 1.2),)) for shape in shapes]
 
 
 def _sparse_rows() -> list[Row]:

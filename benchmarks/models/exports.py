@@ -34,7 +34,9 @@ EXPORTS = {
     "SmolLM2-int4": "onnxruntime.quantization.matmul_nbits_quantizer --block_size 32 --accuracy_level 4 "
     "--input_model {folder}/SmolLM2/model.onnx --output_model {out}/model.onnx",
     "SmolLM2-int4-builder": _builder(_SMOLLM2, "int4", "cpu"),
-    "Qwen3": _optimum(_QWEN3, "text-generation", "fp16"),
+    "Qwen3-float32": _optimum(_QWEN3, "text-generation"),
+    "Qwen3": "benchmarks.models.float16 {folder}/Qwen3-float32 {out}",
+    "Qwen3-mixed": _optimum(_QWEN3, "text-generation", "fp16"),
     "Qwen3-dynamo": f"models.export {_QWEN3} --dtype float16 {{out}}",
     "Qwen3-builder": _builder(_QWEN3, "fp16", "cuda"),
     "whisper-tiny": _optimum("openai/whisper-tiny", "automatic-speech-recognition"),

@@ -75,6 +75,7 @@ GPU_ROWS = [
     _on_cuda("long", ModelCall("ModernBERT", 1, 8192), Goal("best", 5)),
     _on_cuda("long", ModelCall("T5-encoder", 1, 4096), Goal("best", 2)),
     *_decoder("Qwen3", "Qwen3-builder", _QWEN3, "float16"),
+    *_decoder("Qwen3-mixed", "Qwen3-builder", _QWEN3, "float16"),
     *_decoder("Qwen3-dynamo", "Qwen3-builder", _QWEN3, "float16"),
     *_decoder("llama-3-8b", "", {8192: (1, 1)}, "float16"),
     _seq2seq("whisper-small-fp16", 0, 2, "float16"),
