@@ -87,14 +87,14 @@ OA_DEVICE void WriteRows(const Job& job, const QueryTile& tile, int row, RowTota
         if (rows[half].exists && channel < channels) *reinterpret_cast<uint4*>(outputs[half] + channel) = piece;
       }
     }
-    return;
-  }
+  } else {
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < 2; ++half) {
 #pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) {
-      const int channel = i / 2 * 8 + FragmentColumn() + i % 2;
-      if (rows[half].exists && channel < channels) outputs[half][channel] = FromFloat<T>(scaled(half, i));
+      for (int i = 0; i < kCount / 2; ++i) {
+        const int channel = i / 2 * 8 + FragmentColumn() + i % 2;
+        if (rows[half].exists && channel < channels) outputs[half][channel] = FromFloat<T>(scaled(half, i));
+      }
     }
   }
 }

@@ -17,14 +17,11 @@ class alignas(16) RelativeBias {
   };
 
   // A warp's rows must be neighbouring queries of one head.
-  static bool Serves(const Job& job) {
-    const AttentionProblem& p = job.problem;
-    return p.scoring.bias.data && p.scoring.bias.relative && !p.columns.data && job.tiling.pack == 1;
-  }
+  static OA_DEVICE bool MayServe(const Job& job) { return job.problem.scoring.bias.relative && job.tiling.pack == 1; }
 
-  // For a whole warp, whose rows start at `first_row`.
+  // For a whole warp, whose rows start at `first_row`. False if their keys are scattered.
   template <class T>
-  OA_DEVICE void Begin(const Job& job, const QueryTile& tile, int first_row) {
+  OA_DEVICE bool Begin(const Job& job, const QueryTile& tile, int first_row) {
     TileRow row = tile.Row(job, first_row);
     row.query = tile.NearestQuery(row);
     const BiasRow bias = tile.Bias(job.problem, row);
@@ -33,16 +30,16 @@ class alignas(16) RelativeBias {
                  tile.sequence.keys - 1};
     }
     __syncwarp();
+    return __all_sync(~0u, !bias.scattered);
   }
 
   template <class T>
   OA_DEVICE Fetched<T> Fetch(int first_key) const {
     const Source source = source_;
-    const int lane = static_cast<int>(Lane());
     Fetched<T> fetched;
 #pragma unroll
     for (int i = 0; i < kValues; i += 32) {
-      const int key = first_key - kAbove + i + lane;
+      const int key = first_key - kAbove + i + threadIdx.x % 32;
       fetched.values[i / 32].bits =
           __ldg(static_cast<const uint16_t*>(source.row) + Min(Max(key, source.low), source.high));
     }
@@ -51,10 +48,9 @@ class alignas(16) RelativeBias {
 
   template <class T>
   OA_DEVICE void Keep(const Fetched<T>& fetched) {
-    const int lane = static_cast<int>(Lane());
 #pragma unroll
     for (int i = 0; i < kValues; i += 32) {
-      const int at = i + lane;
+      const int at = i + threadIdx.x % 32;
       if (at < kValues) values_[at] = values_[kValues + 1 + at] = ToFloat(fetched.values[i / 32]);
     }
     __syncwarp();
@@ -63,7 +59,7 @@ class alignas(16) RelativeBias {
   // AddBias, from the values kept.
   template <int kTiles>
   OA_DEVICE void Add(float factor, float* scores) const {
-    const unsigned lane = Lane(), at = kAbove - 8 + lane % 4 * 2 - lane / 4;
+    const int at = kAbove - 8 + FragmentColumn() - FragmentRow();
     const auto* pairs = reinterpret_cast<const float2*>(values_ + at + at % 2 * (kValues + 1));
 #pragma unroll
     for (int i = 0; i < 4 * kTiles; i += 2) {
@@ -73,13 +69,6 @@ class alignas(16) RelativeBias {
   }
 
  private:
-  // Read anew each time, or the addresses that follow from it would hold registers through the whole loop.
-  static OA_DEVICE unsigned Lane() {
-    unsigned lane;
-    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-    return lane;
-  }
-
   struct alignas(16) Source {
     const void* row;  // the first one
     int low, high;    // the offsets from it that some real row may read

@@ -17,12 +17,9 @@ namespace oa::gpu::sm90 {
 template <int kChannels>
 inline constexpr int kResidentGroups = kChannels <= 64 ? 4 : 3;
 
-// What the kernel has code for. The first two promise a positive gain and no cap.
-enum class ScoreKind { kPlain, kRelativeBias, kAny };
-
-template <class T, int kChannels, ScoreKind kScoring>
+// `kPlain` only leaves out code: it promises a positive gain, and no cap or bias.
+template <class T, int kChannels, bool kPlain>
 class SmallHeadWarp {
-  static constexpr bool kGeneral = kScoring == ScoreKind::kAny, kKeepsBias = kScoring == ScoreKind::kRelativeBias;
   static constexpr int kScores = kSpan / 2, kSums = kChannels / 2;
   static constexpr int kTailKeys = 16;  // a span with no more than these takes a quarter of the exponentials
   using Pair = VectorOf<T, 2>;
@@ -37,8 +34,7 @@ class SmallHeadWarp {
         plan_(plan),
         ring_(arguments, plan),
         warp_(warp),
-        scoring_(kScoring == ScoreKind::kPlain ? FragmentScoring::Unadjusted(p_, /*capped=*/false)
-                                               : FragmentScoring(p_)) {}
+        scoring_(kPlain ? FragmentScoring::Unadjusted(p_, /*capped=*/false) : FragmentScoring(p_)) {}
 
   OA_DEVICE void Run() {
     // The first product can start sooner if it has the memory to itself.
@@ -150,7 +146,7 @@ class SmallHeadWarp {
   OA_DEVICE void VisitSpans(int first_key, int end, KeyRange clean) {
     Scores scores;
     Weights weights;
-    if (kKeepsBias) Bias().template Begin<T>(job_, Tile(), warp_ * 16);
+    keeps_bias_ = !kPlain && RelativeBias::MayServe(job_) && Bias().template Begin<T>(job_, Tile(), warp_ * 16);
     WhileFetchingBias(first_key, [&] {
       MultiplyKeys(stage_, scores);
       CommitProducts();
@@ -187,9 +183,9 @@ class SmallHeadWarp {
   template <class Work>
   OA_DEVICE void WhileFetchingBias(int first_key, Work work) {
     RelativeBias::Fetched<T> fetched;
-    if (kKeepsBias) fetched = Bias().template Fetch<T>(first_key);
+    if (keeps_bias_) fetched = Bias().template Fetch<T>(first_key);
     work();
-    if (kKeepsBias) Bias().Keep(fetched);
+    if (keeps_bias_) Bias().Keep(fetched);
   }
 
   OA_DEVICE void MultiplyKeys(Stage stage, Scores& scores) {
@@ -246,10 +242,13 @@ class SmallHeadWarp {
   // Of the span's first keys; the others get no weight.
   template <int kKeys>
   OA_DEVICE void WeighKeys(int first_key, uint64_t live, bool masked, Scores& scores, Weights& weights) {
-    if constexpr (kKeepsBias) Bias().template Add<kKeys / 8>(scoring_.factor, scores);
-    if constexpr (kGeneral) {
+    if constexpr (!kPlain) {
       scoring_.Cap<T>(p_.scoring.Caps(), scores, 0, kKeys / 2);
-      if (scoring_.adjusts) scoring_.Adjust<T, kKeys / 8>(job_, Tile(), Opaque(Row()), first_key, scores);
+      if (keeps_bias_) {
+        Bias().template Add<kKeys / 8>(scoring_.factor, scores);
+      } else if (scoring_.adjusts) {
+        scoring_.Adjust<T, kKeys / 8>(job_, Tile(), Opaque(Row()), first_key, scores);
+      }
     }
     if (masked) {
       HideKeys<kKeys / 8>(0, scores, [&](int half) {
@@ -287,10 +286,10 @@ class SmallHeadWarp {
   uint32_t queries_[kChannels / 4];
   float sums_[kSums];
   RunningSoftmax softmax_;
-  bool has_sums_, trusts_references_;
+  bool has_sums_, trusts_references_, keeps_bias_;
 };
 
-template <class T, int kChannels, ScoreKind kScoring>
+template <class T, int kChannels, bool kPlain>
 __global__ void __launch_bounds__(kResidentGroups<kChannels>* kWarpgroup, 1)
     SmallHeadAttention(const OA_GRID_CONSTANT SmallArguments arguments) {
   const Job& job = arguments.job;
@@ -302,6 +301,7 @@ __global__ void __launch_bounds__(kResidentGroups<kChannels>* kWarpgroup, 1)
     FenceForAsyncReads();
     if (threadIdx.x == 0) PrefetchMaps(arguments);
   }
+  if (blockIdx.x < arguments.blocks) PrefetchFirstItem<T>(arguments, warp);
   AwaitPreviousKernel();
   if (OA_RARELY(blockIdx.x == arguments.blocks)) {
     if (warp == 0) PoisonTokensOfBadEntries<T>(job);
@@ -313,7 +313,7 @@ __global__ void __launch_bounds__(kResidentGroups<kChannels>* kWarpgroup, 1)
     __syncwarp();
   }
   __syncthreads();
-  SmallHeadWarp<T, kChannels, kScoring>(arguments, plan, warp).Run();
+  SmallHeadWarp<T, kChannels, kPlain>(arguments, plan, warp).Run();
 }
 
 // Items of equal length fill the GPU's `slots` a whole number of times. Others need more blocks, to even out.
@@ -334,17 +334,14 @@ void LaunchSmallHeads(const Job& job, const Queue& queue) {
   const int share = queue.device.shared.per_multiprocessor / (kResidentGroups<kChannels> / groups) - kReservedPerBlock;
   const int stages = Min(Max((share - fixed) / kStageBytes, 3), kMaxRingStages);
   const Scoring& scoring = job.problem.scoring;
-  auto kernel = SmallHeadAttention<T, kChannels, ScoreKind::kAny>;
-  if (scoring.gain > 0 && !scoring.Caps()) {
-    if (!scoring.bias.data) kernel = SmallHeadAttention<T, kChannels, ScoreKind::kPlain>;
-    if (RelativeBias::Serves(job)) kernel = SmallHeadAttention<T, kChannels, ScoreKind::kRelativeBias>;
-  }
+  const bool plain = scoring.gain > 0 && !scoring.Caps() && !scoring.bias.data;
   const int64_t slots = int64_t{queue.device.multiprocessors} * (kResidentGroups<kChannels> / groups);
   const int items_per_block = CountBlockItems(job, slots);
   const unsigned blocks = CeilDiv<int64_t>(job.tiling.Items(), items_per_block);
   const Grid grid = {blocks + job.LeavesStrayTokens(), groups * kWarpgroup,
                      static_cast<size_t>(fixed + stages * kStageBytes)};
-  Launch(kernel, queue, grid, SmallArguments{MakeArguments(job), blocks, items_per_block, stages, stages > 4});
+  Launch(plain ? SmallHeadAttention<T, kChannels, true> : SmallHeadAttention<T, kChannels, false>, queue, grid,
+         SmallArguments{MakeArguments(job), blocks, items_per_block, stages, stages > 4});
 }
 
 template <class T, int kChannels>

@@ -143,6 +143,24 @@ class Ring {
   int held_ = 0;
 };
 
+// Gets memory going before the lengths may be read, on a guess that the item has all its rows and starts at key 0.
+template <class T>
+OA_DEVICE void PrefetchFirstItem(const SmallArguments& arguments, int warp) {
+  const Job& job = arguments.job;
+  const AttentionProblem& p = job.problem;
+  if (job.Ragged() || job.tiling.pack > 1 || p.mask.window >= 0) return;
+  const ItemPlace place = PlaceItem(job.tiling, blockIdx.x);
+  const int query = place.index * job.tiling.rows + threadIdx.x / 2;
+  const T* row = static_cast<const T*>(p.query.data) + p.query.Offset(place.entry, query, place.first_head);
+  if (query < p.query_length) PrefetchToL2(row + threadIdx.x % 2 * (p.head_size - 1));
+  if (warp / 2 == 1 && IsElected()) {
+    const CacheSlot slot = {place.entry, warp % 2 * kSpan};
+    PrefetchBox(arguments.keys, place.first_head / job.by_group, slot);
+    PrefetchBox(arguments.values, place.first_head / job.by_group, slot);
+  }
+  __syncwarp();
+}
+
 // Drops the spans at either end that key_mask hides whole, and narrows `clean` to those that it leaves whole, if they
 // lie together. For one whole warp; true if the mask has a bad value.
 OA_DEVICE bool ApplyKeyMask(const Job& job, const QueryTile& tile, int& first, int& end, KeyRange& clean,

@@ -70,6 +70,11 @@ OA_DEVICE void LoadBox(const CUtensorMap& map, int panel, int head, CacheSlot sl
       : "memory");
 }
 
+OA_DEVICE void PrefetchBox(const CUtensorMap& map, int head, CacheSlot slot) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {0, %1, %2, %3}];" ::"l"(&map), "r"(slot.row),
+               "r"(head), "r"(slot.block));
+}
+
 // True in one lane of the warp.
 OA_DEVICE bool IsElected() {
   uint32_t elected;
