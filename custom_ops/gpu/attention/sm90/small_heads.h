@@ -37,9 +37,8 @@ class SmallHeadWarp {
         scoring_(kPlain ? FragmentScoring::Unadjusted(p_, /*capped=*/false) : FragmentScoring(p_)) {}
 
   OA_DEVICE void Run() {
-    // The first product can start sooner if it has the memory to itself.
     FetchQueries(plan_.items[0]);
-    if (warp_ == 0) ring_.Fill(1);
+    if (warp_ == 0) ring_.Fill(1);  // the first product can start sooner if it has the memory to itself
 #pragma unroll 1
     for (int i = 0; i < arguments_.items_per_block; ++i) {
       item_ = plan_.items + i;
@@ -125,7 +124,10 @@ class SmallHeadWarp {
   OA_DEVICE void FindReaches() {
     const KeyRange seen = {Uniform(item_->seen.begin), Uniform(item_->seen.end)};
     reach_ = {warp_ * 16 < Uniform(item_->real_rows) ? seen : NoKeys(), seen};
-    if (Uniform(item_->level)) return;
+    if (Uniform(item_->level)) {
+      if (threadIdx.x % 32 < 16) Own().reaches[threadIdx.x % 32] = {seen, seen};
+      return __syncwarp();
+    }
     const QueryTile& tile = Tile();
     const TileRow row = tile.Row(job_, warp_ * 16 + threadIdx.x % 16);
     Reach reach = {NoKeys(), {0, kMaxLength}};
@@ -164,8 +166,8 @@ class SmallHeadWarp {
       stage_ = ring_.After(stage_);
       key += kSpan;
       if (key == end) {
-        FetchQueries(item_[1]);
         MultiplyValues(previous, weights);
+        FetchQueries(item_[1]);
         Refill();
         return FinishValues(previous, weights);
       }
@@ -251,11 +253,17 @@ class SmallHeadWarp {
       }
     }
     if (masked) {
-      HideKeys<kKeys / 8>(0, scores, [&](int half) {
-        const int row = Opaque(Row()) + 8 * half;
-        const Reach reach = item_->level ? reach_ : Own().reaches[row % 16];
-        return ReachBits(job_, Tile(), row, reach, first_key, live);
-      });
+      const int row = Opaque(FragmentRow());
+      uint64_t seen[2] = {live & RangeBits(Own().reaches[row].some, first_key),
+                          live & RangeBits(Own().reaches[row + 8].some, first_key)};
+      if (OA_RARELY(p_.mask.query_segments)) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          seen[half] =
+              ReachBits(job_, Tile(), warp_ * 16 + row + 8 * half, Own().reaches[row + 8 * half], first_key, live);
+        }
+      }
+      HideKeys<kKeys / 8>(0, scores, [&](int half) { return seen[half]; });
     }
     const auto put = [&](int i, float even, float odd) { weights[i] = Pack<T>(even, odd); };
     if (kKeys == kSpan && trusts_references_ && softmax_.TryUpdate(scoring_, scores, put)) return;

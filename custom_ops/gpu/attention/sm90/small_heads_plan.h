@@ -55,7 +55,7 @@ union WarpMemory {
 // In shared memory, before the ring.
 struct Plan {
   struct Warp {
-    Reach reaches[16];  // of its rows in the current item, unless that is level
+    Reach reaches[16];  // of its rows in the current item
     WarpMemory memory;
   };
 
