@@ -12,6 +12,7 @@ from models.rotary import build_rotary
 from ort_attention.cli import terminal
 from ort_attention.files import save_model
 from ort_attention.generation import Generator
+from ort_attention.generation.decoder import _choose_cache
 from ort_attention.generation.sampling import generate, sampler
 from ort_attention.generation.tables import tabulate_rotary
 from ort_attention.generation.text import Text
@@ -63,6 +64,12 @@ def test_a_model_that_counts_its_mask_can_be_static(fused):
 def test_a_static_model_that_counts_its_mask_takes_a_padded_prompt():
     checks = ort_attention.fuse(build_contrib_decoder(DecoderConfig()), static_cache=True).verification.checks
     assert any("right padding" in check.name for check in checks)
+
+
+def test_a_static_cache_is_verified_up_to_the_end_of_its_rotary_table():
+    model = ort_attention.fuse(build_contrib_decoder(DecoderConfig(max_length=256)), verify=False).model
+    notes = []
+    assert _choose_cache(model, "cuda", notes)[1] == "static", notes
 
 
 def test_a_full_cache_and_a_model_that_is_no_decoder_are_refused():

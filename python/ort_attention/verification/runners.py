@@ -13,6 +13,8 @@ import onnx_ir as ir
 
 from ort_attention.analysis.signature import Axis, Role, Signature
 from ort_attention.files.save import serialize
+from ort_attention.graph.operators import named_inputs, our_nodes
+from ort_attention.graph.reading import constant_of
 from ort_attention.runtime import sessions
 from ort_attention.runtime.library import get_library_path
 from ort_attention.verification.budget import Budget, OverBudget
@@ -95,6 +97,12 @@ class Runner:
         config = config | {"session.disable_prepacking": str(int(not (self._optimize or self._rig.prepack)))}
         self._host.ask("load", self._key, source, config, get_library_path(), self._optimize, budget=self._budget)
 
+    @functools.cached_property
+    def _rotary_rows(self) -> set[int]:
+        """A cache's capacity may not pass the rows of a table that positions are looked up in."""
+        tables = (constant_of(named_inputs(node).get("cos_cache")) for node in our_nodes(self.model))
+        return {table.shape.numpy()[0] for table in tables if table is not None and len(table.shape) == 2}
+
     def _preallocate(self, arrays: Arrays) -> dict[str, tuple[slice, ...]]:
         """Moves each past into a larger buffer. Returns, for each present, the rows that will be in use."""
         mask, used = self.signature.find(Role.MASK), {}
@@ -103,11 +111,12 @@ class Runner:
         if mask is None and not {Axis.PAST, Axis.NEW} <= sizes.keys():
             raise RunError("it has a static cache and no mask, so its length must be given")
         total = arrays[mask.name].shape[-1] if mask else sizes[Axis.PAST] + sizes[Axis.NEW]
+        spare = max(min([_SPARE_ROWS, *(rows - total for rows in self._rotary_rows)]), 0)
         for past in self.signature.pasts:
             axis, old = past.axes.index(Axis.PAST), arrays[past.name]
             # NaN shows it if a row beyond the length reaches an output.
             filler = np.nan if past.dtype.is_floating_point() else 0
-            buffer = np.full((*old.shape[:axis], total + _SPARE_ROWS, *old.shape[axis + 1 :]), filler, old.dtype)
+            buffer = np.full((*old.shape[:axis], total + spare, *old.shape[axis + 1 :]), filler, old.dtype)
             leading = (slice(None),) * axis
             buffer[(*leading, slice(old.shape[axis]))] = old
             arrays[past.name], used[past.present or ""] = buffer, (*leading, slice(total))
@@ -116,7 +125,7 @@ class Runner:
         if used_length and mask:
             for entry in self.signature.inputs:
                 if entry is mask or entry.axes == (Axis.BATCH, Axis.TOTAL):
-                    arrays[entry.name] = np.pad(arrays[entry.name], [(0, 0), (0, _SPARE_ROWS)])
+                    arrays[entry.name] = np.pad(arrays[entry.name], [(0, 0), (0, spare)])
         return used
 
 
