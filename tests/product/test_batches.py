@@ -92,6 +92,16 @@ def test_a_hybrid_is_safe_in_place_over_several_steps():
         np.testing.assert_allclose(along(Generator(model, capacity=10), PROMPTS[0], [1, 2, 3]), whole[6:], atol=1e-4)
 
 
+def test_a_bfloat16_state_is_not_kept_in_place_on_a_gpu(monkeypatch):
+    monkeypatch.setattr("ort_attention.runtime.sessions.create_session", lambda *_, **__: None)
+    model = ort_attention.fuse(hybrid(), verify=False).model
+    next(value for value in model.graph.inputs if value.name == "past_conv").type = ir.TensorType(ir.DataType.BFLOAT16)
+    generator = Generator(model, capacity=10, device="cuda")
+    assert (generator.cache, generator.replays) == ("growing", False)
+    with pytest.raises(ort_attention.InputError, match="'past_conv' is bfloat16"):
+        Generator(model, capacity=10, device="cuda", cache="in place")
+
+
 def test_a_state_whose_write_does_not_follow_its_read_is_not_safe():
     model = hybrid()
     write = model.graph.outputs[-1].producer()

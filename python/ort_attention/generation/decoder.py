@@ -60,9 +60,12 @@ class Decoder:
     ) -> None:
         self.notes: list[str] = []
         # A captured step holds no padding.
+        cache = cache or _forced_cache(model, device, self.notes)
         model, self.cache = (model, cache) if cache else _choose_cache(model, "cpu" if batched else device, self.notes)
         self.capacity, self.device, self._every_token = capacity, device, every_token
         self._check(signature := Signature(model))
+        if self.cache != "growing" and (state := _state_off_device(signature, device)):
+            raise InputError(f"'{state}' is bfloat16, so on a GPU the cache must be growing, but it is {self.cache}")
         self._always_wide = signature.find(Role.USED_LENGTH) is not None
         is_steady = not depends_on_the_call(model)
         self._chunk = chunk if is_steady and signature.pasts else capacity
@@ -265,6 +268,20 @@ def _takes_left_padding(model: ir.Model, signature: Signature) -> bool:
     has_inputs = signature.find(Role.MASK) is not None and positions is not None and Axis.BATCH in positions.axes
     is_free = signature.carried == signature.pasts and Axis.BATCH not in signature.fixed_sizes()
     return has_inputs and is_free and not any(map(counts_the_mask, all_nodes(model)))
+
+
+def _state_off_device(signature: Signature, device: str) -> str | None:
+    """A bfloat16 array becomes a value on the host, of which a binding would keep a stale copy on the GPU."""
+    states = (entry for entry in signature.carried if entry.role == Role.STATE and device != "cpu")
+    return next((entry.name for entry in states if entry.dtype == ir.DataType.BFLOAT16), None)
+
+
+def _forced_cache(model: ir.Model, device: str, notes: list[str]) -> Cache | None:
+    signature = Signature(model)
+    if signature.find(Role.USED_LENGTH) or not (state := _state_off_device(signature, device)):
+        return None
+    notes.append(f"each step copies the cache, since the state '{state}' is bfloat16")
+    return "growing"
 
 
 def _choose_cache(model: ir.Model, device: str, notes: list[str]) -> tuple[ir.Model, Cache]:
