@@ -69,6 +69,11 @@ def test_standard_form_equals_the_reference(index, case):
     replace(CPU, precision=precision).check(call, expected, str(case), standard_session(unfused(model)))
 
 
+def test_a_tanh_gelu_keeps_its_small_values():
+    call, expected = prepared(CASES["rowwise-separate_up"], FP32.dtype)
+    CPU.check(call, expected, session=standard_session(unfused(call.model())))
+
+
 @pytest.mark.parametrize("options", [{}, {"block": 16}, {"page": 16, "cache": "separate"}], ids=str)
 def test_result_is_valid_onnx_for_another_runtime(options):
     call, expected = prepared(replace(STEP, **options), FP32.dtype)

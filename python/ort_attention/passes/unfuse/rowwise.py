@@ -43,7 +43,8 @@ def _activate(e: Expansion, x: Term) -> Term:
         case "gelu":
             return x * ((x / math.sqrt(2)).op("Erf") + 1.0) * 0.5
         case "gelu_tanh":
-            return x * (((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)).op("Tanh") + 1.0) * 0.5
+            # This is (1 + tanh u) / 2, which would cancel: ONNX Runtime's Tanh can even fall below -1.
+            return x / (((x + x * x * x * 0.044715) * -math.sqrt(8 / math.pi)).op("Exp") + 1.0)
         case "silu":
             return x * (x * float(e.attribute("alpha", 1.0))).op("Sigmoid")
         case other:
