@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kMostThreads) NormKernel(const OA_GRID_CONSTAN
 #pragma unroll 1
     for (int channel = first + kHeld * step; !kWhole && channel < channels; channel += kHeld * step) {
       Part part = {channel, step, channels, {}};
-      use(part);
+      use(Reread(arguments).problem, part);
     }
   };
   AwaitPreviousKernel();
@@ -140,22 +140,25 @@ __global__ void __launch_bounds__(kMostThreads) NormKernel(const OA_GRID_CONSTAN
   if (kHeld == 1) fetch_weights(held);
   held.Add(p, offset, residual_offset);
   if (kHeld > 1) fetch_weights(held);
-  for_the_rest([&](Part& part) { part.Add(p, offset, residual_offset), part.Store(p.output, offset); });
+  for_the_rest(
+      [&](const NormProblem& p, Part& part) { part.Add(p, offset, residual_offset), part.Store(p.output, offset); });
 
   float mean = 0;
   if (!p.rms) {
     const auto same = [](float value) { return value; };
     mean = held.Sum(same);
-    for_the_rest([&](Part& part) { part.Load(p.output, offset), mean += part.Sum(same); });
+    for_the_rest([&](const NormProblem& p, Part& part) { part.Load(p.output, offset), mean += part.Sum(same); });
     mean = __fdividef(SumOverRow(mean, lanes, parts), p.channels);
     held.Centre(mean);
   }
   const auto square = [](float value) { return value * value; };
   float squares = held.Sum(square);
-  for_the_rest([&](Part& part) { part.Load(p.output, offset), part.Centre(mean), squares += part.Sum(square); });
+  for_the_rest([&](const NormProblem& p, Part& part) {
+    part.Load(p.output, offset), part.Centre(mean), squares += part.Sum(square);
+  });
   const float factor = rsqrtf(__fdividef(SumOverRow(squares, lanes, parts + kParts), p.channels) + p.epsilon);
   held.Finish(p, offset, factor, weight, shift);
-  for_the_rest([&](Part& part) {
+  for_the_rest([&](const NormProblem& p, Part& part) {
     part.Load(p.output, offset), part.Centre(mean), fetch_weights(part);
     part.Finish(p, offset, factor, weight, shift);
   });
