@@ -59,9 +59,7 @@ class Decoder:
         chunk: int = 1,
     ) -> None:
         self.notes: list[str] = []
-        # A captured step holds no padding.
-        cache = cache or _forced_cache(model, device, self.notes)
-        model, self.cache = (model, cache) if cache else _choose_cache(model, "cpu" if batched else device, self.notes)
+        model, self.cache = (model, cache) if cache else _choose_cache(model, device, self.notes, batched)
         self.capacity, self.device, self._every_token = capacity, device, every_token
         self._check(signature := Signature(model))
         if self.cache != "growing" and (state := _state_off_device(signature, device)):
@@ -276,21 +274,16 @@ def _state_off_device(signature: Signature, device: str) -> str | None:
     return next((entry.name for entry in states if entry.dtype == ir.DataType.BFLOAT16), None)
 
 
-def _forced_cache(model: ir.Model, device: str, notes: list[str]) -> Cache | None:
-    signature = Signature(model)
-    if signature.find(Role.USED_LENGTH) or not (state := _state_off_device(signature, device)):
-        return None
-    notes.append(f"each step copies the cache, since the state '{state}' is bfloat16")
-    return "growing"
-
-
-def _choose_cache(model: ir.Model, device: str, notes: list[str]) -> tuple[ir.Model, Cache]:
+def _choose_cache(model: ir.Model, device: str, notes: list[str], batched: bool = False) -> tuple[ir.Model, Cache]:
     """On a GPU, the model that is returned has a static cache, if it can have one and still gives the same answers."""
     signature = Signature(model)
     if signature.find(Role.USED_LENGTH):
         return model, "static"
-    is_fused = device == "cuda" and our_nodes(model)
-    if is_fused and rewrite_model(static := model.clone(), static_cache=True, attention_only=True).static_cache:
+    if state := _state_off_device(signature, device):
+        notes.append(f"each step copies the cache, since the state '{state}' is bfloat16")
+        return model, "growing"
+    may_replay = device == "cuda" and not batched and our_nodes(model)  # a captured step holds no padding
+    if may_replay and rewrite_model(static := model.clone(), static_cache=True, attention_only=True).static_cache:
         verification = verify_models(model, static, is_rewrite=True, whole=False)
         if verification.status == "equal":
             return static, "static"

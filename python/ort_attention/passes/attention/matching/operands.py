@@ -85,7 +85,7 @@ def _working_type(survey: Survey, block: Block, output: ir.Value) -> ir.DataType
     if dtype == ir.DataType.FLOAT:
         earlier = (survey.dtype(stop.view.value) for stop in walk_back(survey, Stop(block.value), dtype, scaled=False))
         narrow = {survey.dtype(output), *block.types} - {dtype}
-        types.add(dtype := next((each for each in earlier if each in narrow), dtype))
+        dtype = next((each for each in earlier if each in narrow), dtype)
     if strange := [each for each in types if each not in FLOATS]:
         raise Refusal(f"the attention works in {strange[0].name.lower()}", "export it in float32, float16 or bfloat16")
     if not types <= {dtype, ir.DataType.FLOAT}:
