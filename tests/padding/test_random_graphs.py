@@ -56,3 +56,16 @@ def test_answers_stay(seed):
     changes = {"shape": (16, 16)} if seed % 2 else {}
     changes |= {"visible": Decoder.visible} if seed % 5 == 0 else {}
     packed_layers(Encoder(between=chain, head=head, **changes).model(), [SQUARE, *[MASK] * (1 - seed % 2)], 1e-4)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("ORT_ATTENTION_SEEDS", 16))))
+def test_answers_stay_when_pooling_picks_tokens(seed):
+    random = np.random.default_rng(seed)
+
+    def head(g, x):
+        for _ in range(random.integers(1, 4)):
+            x = g.Add(x, step(g, g.MatMul(x, g.weight(16, 16)), random))
+        return g.Gather(x, random.integers(-9, 9, [2] * random.integers(2)), axis=1)
+
+    changes = {"shape": (16, 16)} if seed % 2 else {}
+    packed_layers(Encoder(head=head, **changes).model(), [SQUARE, *[MASK] * (1 - seed % 2)], 1e-4)

@@ -115,6 +115,12 @@ class Builder:
         values = [self.constant([part]) if isinstance(part, int) else part for part in parts]
         return values[0] if len(values) == 1 else self("Concat", *values, axis=0)
 
+    def measure(self, node: ir.Node, dims: Sequence[ir.Value | int]) -> ir.Value:
+        """What a Shape or a Size node gives for a tensor of these sizes."""
+        if node.op_type == "Size":
+            return self("ReduceProd", self.vector(dims), keepdims=0)
+        return self.vector(dims[node.attributes.get_int("start") : node.attributes.get_int("end")])
+
     def count(self, size: ir.Value) -> ir.Value:
         """0, 1, ... up to an int64 [1] value."""
         return self("Range", 0, self("Gather", size, 0), 1)

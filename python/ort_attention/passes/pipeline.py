@@ -22,6 +22,7 @@ from ort_attention.passes.linear import fuse_linear_attention
 from ort_attention.passes.optimised import respell_optimised
 from ort_attention.passes.options import Options
 from ort_attention.passes.padding import blind_rows_matter, skip_padding
+from ort_attention.passes.pooling import pool_early
 from ort_attention.passes.report import Change, Layer, Premise, Refusal, Report
 from ort_attention.passes.respelling import respell
 from ort_attention.passes.unnoticed import unnoticed_attention
@@ -67,6 +68,7 @@ PASSES: tuple[Pass, ...] = (
     fuse_linear_attention,
     fuse_attention,
     fuse_blocks,
+    pool_early,
     skip_padding,
 )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -33,8 +34,14 @@ MATRIX = Axes(-2, -1)  # of [batch, token]
 VECTORS = Axes(-3, -2)  # of [batch, token, feature]
 
 
+def with_grid(row: Sequence[int], axes: Axes, batch: object, token: object) -> list:
+    """A row's sizes, with those of the batch and the tokens in their places. A flat axis takes `token`."""
+    sizes, given = iter(row), {axes.batch: batch, axes.token: token}
+    return [given[axis] if axis in given else next(sizes) for axis in range(-len(row) - len(given), 0)]
+
+
 class Grid:
-    """The tokens of an attention node that has a `key_mask`, or else an `attention_bias`.
+    """The tokens of an attention node.
 
     A token's *row* of a tensor is all that lies at its place on the tensor's `Axes`. Sizes suggest where those are,
     but that is only a convention: what is proved, node by node, is that a row is made from the same token's rows.
@@ -44,14 +51,20 @@ class Grid:
     def __init__(self, shapes: Shapes, attention: ir.Node) -> None:
         inputs = named_inputs(attention)
         self.shapes, self.total = shapes, inputs["total_sequence_length"]
-        self.mask = inputs.get("key_mask") or inputs["attention_bias"]
+        self._mask = inputs.get("key_mask") or inputs.get("attention_bias")
         self.batch, self.length = shapes.dims(inputs["query"])[:2]
         self.count = self.batch * self.length
         self.keys = shapes.vector(self.total)[0]
-        self._lengths = {self.length, self.keys, shapes.dims(self.mask)[-1]}
+        self._lengths = {self.length, self.keys, *(shapes.dims(self._mask)[-1:] if self._mask else ())}
         self._pasts = {as_poly(size) for size in shapes.free_sizes if size.args[0].is_graph_input() and not size.low}
         self._listings: dict[Integer, ir.Node] = {}
         self._axes: dict[ir.Value, Axes | None] = {}
+
+    @property
+    def mask(self) -> ir.Value:
+        """The node's `key_mask`, or else its `attention_bias`."""
+        assert self._mask is not None
+        return self._mask
 
     def is_length(self, dim: Integer) -> bool:
         if isinstance(dim, int):
@@ -115,6 +128,15 @@ class Grid:
     def size(self, value: ir.Value, axis: int) -> Integer:
         dims = self.shapes.dims(value)
         return dims[axis] if -axis <= len(dims) else 1
+
+    def row(self, value: ir.Value, axes: Axes) -> list[int] | None:
+        """The sizes of a row, if they are fixed. A value that broadcasts counts as having `axes`."""
+        if axes.is_flat and self.size(value, axes.token) not in (1, self.count):
+            return None
+        rank = max(len(self.shapes.dims(value)), -axes.batch, -axes.token)
+        sizes = [self.size(value, axis) for axis in range(-rank, 0) if axis not in axes[:2]]
+        fixed = [size for size in sizes if isinstance(size, int) and size > 0]
+        return fixed if len(fixed) == len(sizes) else None
 
     def strides(self, value: ir.Value, axes: Axes) -> tuple[Integer, Integer]:
         """Elements from one batch entry to the next, and from one token to the next."""

@@ -114,3 +114,23 @@ def picks_last_token(grid: Grid, node: ir.Node) -> bool:
         return op(node) == "Gather" and grid.shapes.vector(operands(node)[1]) in ([-1], [last])
     except Unknown:
         return False
+
+
+def picked_columns(grid: Grid, node: ir.Node) -> np.ndarray | None:
+    """The indices of a Gather along the tokens that does what the node does, if there is one and they are fixed."""
+    if op(node) not in ("Gather", "Slice") or not picks_rows(grid, node):
+        return None
+    source, shapes = operands(node)[0], grid.shapes
+    if (axes := grid.axes(source)) is None or axes.is_flat:
+        return None
+    if op(node) == "Gather":
+        indices = shapes.constant(operands(node)[1])
+        return None if indices is None or not indices.size else indices.astype(np.int64)
+    found = cuts(shapes, node.outputs[0])
+    cut = found.pop(1)
+    start = cut.start if isinstance(cut.start, int) else cut.start - grid.size(source, axes.token)
+    if not (isinstance(start, int) and isinstance(cut.size, int) and cut.size) or any(
+        other.step != 1 for other in found
+    ):
+        return None
+    return start + cut.step * np.arange(cut.size)

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ort_attention.analysis.token_rows import Axes, Demand, Grid
+from ort_attention.analysis.token_rows import Axes, Demand
+from ort_attention.analysis.token_rows.grid import with_grid
 from ort_attention.graph.builder import Builder
-from ort_attention.graph.reading import attribute, made_by, op, operands
+from ort_attention.graph.reading import made_by, op, operands
 
 BOOL, INT32, INT64 = ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64
 
@@ -30,22 +31,6 @@ def scatter_rows(build: Builder, rows: ir.Value, zeros: ir.Value, slots: ir.Valu
     nowhere = build("Reshape", build("Expand", 0, grid), [-1])
     sources = build("Reshape", build("ScatterElements", nowhere, slots, numbers), grid)
     return build("Gather", build("Concat", zeros, rows, axis=0), sources)
-
-
-def features(grid: Grid, value: ir.Value, axes: Axes) -> list[int] | None:
-    """The sizes of a row, if they are fixed. A value that broadcasts counts as having `axes`."""
-    if axes.is_flat and grid.size(value, axes.token) not in (1, grid.count):
-        return None
-    rank = max(len(grid.shapes.dims(value)), -axes.batch, -axes.token)
-    sizes = [grid.size(value, axis) for axis in range(-rank, 0) if axis not in axes[:2]]
-    fixed = [size for size in sizes if isinstance(size, int) and size > 0]
-    return fixed if len(fixed) == len(sizes) else None
-
-
-def with_grid(row: Sequence[int], axes: Axes, batch: object, token: object) -> list:
-    """A row's sizes, with those of the batch and the tokens in their places. A flat axis takes `token`."""
-    sizes, given = iter(row), {axes.batch: batch, axes.token: token}
-    return [given[axis] if axis in given else next(sizes) for axis in range(-len(row) - len(given), 0)]
 
 
 def _apart(axes: Axes) -> Axes:
@@ -80,13 +65,13 @@ class Packing:
         build, source = self.build, operands(pick)[0]
         rank, axes = len(self.grid.shapes.dims(source)), self.grid.axes(source)
         assert axes is not None
-        places, others = build.count(self.count), list(pick.inputs[1:])
+        places, others = build.count(self.count), operands(pick)[1:]
         leading = [self.count] if axes.is_flat else [self.batch, self.length]
         attributes = {name: each.value for name, each in pick.attributes.items()}
         if op(pick) == "GatherElements":
             others, attributes, rank = [build("Flatten", operands(pick)[1], axis=1)], {"axis": 1}, 2
         places = build("Reshape", places, build.vector([*leading, *[1] * (rank - len(leading))]))
-        return build("Reshape", build.node(pick.op_type, [places, *others], attributes, 1, "").outputs[0], [-1])
+        return build("Reshape", build(pick.op_type, places, *others, **attributes), [-1])
 
     def keep(self, picks: Sequence[ir.Node], other_masks: Sequence[ir.Value]) -> None:
         """Decides on the tokens: the real ones, and those that pooling reads."""
@@ -95,10 +80,10 @@ class Packing:
         for mask in other_masks:
             kept = build("Or", kept, build.cast(build("Reshape", build("Expand", mask, self.sizes), self.count), BOOL))
         flags = build.cast(kept, INT32)
-        for picked in map(self._picked, picks):
+        for picked in dict.fromkeys(map(self._picked, picks)):
             ones = build("Expand", build.constant(1, INT32), build("Shape", picked))
             flags = build("ScatterElements", flags, picked, ones)
-        self.keeps_masked_rows = bool(picks or other_masks)
+        self.keeps_masked_rows, self._flags = bool(picks or other_masks), flags
         self.slots = build("NonZero", flags)  # [1, n]
         self.cumulative = running_sum(build, build.sum(build("Reshape", flags, self.sizes), 1))
 
@@ -115,7 +100,7 @@ class Packing:
         return packed
 
     def row(self, value: ir.Value, axes: Axes) -> list[int]:
-        row = features(self.grid, value, axes)
+        row = self.grid.row(value, axes)
         assert row is not None
         return row
 
@@ -156,10 +141,14 @@ class Packing:
         padded = build.transpose(padded, np.argsort(order).tolist())
         return build("Reshape", padded, with_grid(row, axes, 1, -1)) if axes.is_flat else padded
 
+    def pick(self, packed: ir.Value, pick: ir.Node, axes: Axes) -> ir.Value:
+        """What a Gather among the picks that `keep` was given takes from the value."""
+        build = self.build
+        rows = build("Gather", build("CumSum", self._flags, 0, exclusive=1), self._picked(pick))
+        sizes = [dim if isinstance(dim, int) else self.batch for dim in self.grid.shapes.dims(pick.outputs[0])]
+        return build.unshared("Reshape", build("Gather", packed, rows, axis=axes.token), build.vector(sizes))
+
     def padded_size(self, reader: ir.Node, axes: Axes) -> ir.Value:
         """What a Shape or a Size node gave for the value before it was packed."""
         row = self.row(operands(reader)[0], axes)
-        if op(reader) == "Size":
-            return self.build("Gather", self.build("Mul", self.count, math.prod(row)), 0)
-        dims = with_grid(row, axes, self.batch, self.count if axes.is_flat else self.length)
-        return self.build.vector(dims[attribute(reader, "start") : attribute(reader, "end")])
+        return self.build.measure(reader, with_grid(row, axes, self.batch, self.count if axes.is_flat else self.length))

@@ -9,7 +9,6 @@ from ort_attention.analysis.symbolic.geometry import broadcast_index, cuts
 from ort_attention.analysis.token_rows import Demand
 from ort_attention.graph.operators import is_our_attention, named_inputs, schema
 from ort_attention.graph.reading import ancestry, data_needs, op, operands, optional_output
-from ort_attention.passes.padding.packing import features
 
 OPERATOR = "VarlenAttention"
 # What the packed operator has no use for: the lengths, and positions, which become rows of the rotary tables.
@@ -45,7 +44,7 @@ def _can_be_packed(demand: Demand, node: ir.Node) -> bool:
     grid, sources = demand.grid, demand.sources[node]
     held = [(value, sources[at]) for at, value in enumerate(node.inputs) if value is not None and at in sources]
     results = [(value, axes) for value in node.outputs if (axes := grid.axes(value)) is not None]
-    if any(features(grid, value, axes) is None for value, axes in (*held, *results)):
+    if any(grid.row(value, axes) is None for value, axes in (*held, *results)):
         return False
     if any(grid.shapes.facts[value].dtype in (ir.DataType.UNDEFINED, ir.DataType.STRING) for value, _ in results):
         return False

@@ -8,13 +8,13 @@ import onnx_ir as ir
 
 from ort_attention.analysis.symbolic.geometry import cuts
 from ort_attention.analysis.token_rows import Axes, Demand
-from ort_attention.analysis.token_rows.grid import MATRIX, RESHAPES
+from ort_attention.analysis.token_rows.grid import MATRIX, RESHAPES, with_grid
 from ort_attention.graph.builder import Builder
 from ort_attention.graph.domain import DOMAIN
 from ort_attention.graph.operators import add_operator, is_our_attention, named_inputs, schema
 from ort_attention.graph.reading import attribute, op, operands
 from ort_attention.passes import cleanup
-from ort_attention.passes.padding.packing import INT32, Packing, with_grid
+from ort_attention.passes.padding.packing import INT32, Packing
 from ort_attention.passes.padding.region import OPERATOR, REPLACED_INPUTS
 
 # What depends on where in its entry a token was.
@@ -27,8 +27,8 @@ class _Writer:
         self.build, self.demand, self.grid, self.region = build, demand, demand.grid, set(region)
         self.packing = Packing(build, demand)
         # Only what follows the region can read it.
-        picks = [pick for pick in demand.picks if self._follows_region(pick)]
-        self.packing.keep(picks, list(demand.other_masks))
+        self.picks = [pick for pick in demand.picks if self._follows_region(pick)]
+        self.packing.keep(self.picks, list(demand.other_masks))
         self.twins: dict[ir.Value, ir.Value] = {}
         self._is_mask_checked = False
 
@@ -113,6 +113,8 @@ class _Writer:
             for reader in outside:
                 if op(reader) in ("Shape", "Size") and reader.graph is node.graph:
                     replacements[reader.outputs[0]] = self.packing.padded_size(reader, axes)
+                elif reader in self.picks and op(reader) == "Gather" and old is operands(reader)[0]:
+                    replacements[reader.outputs[0]] = self.packing.pick(new, reader, axes)
             if old.is_graph_output() or any(reader.outputs[0] not in replacements for reader in outside):
                 replacements[old] = self.packing.scatter(new, old, axes)
         return replacements
