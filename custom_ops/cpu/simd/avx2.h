@@ -13,19 +13,19 @@ OA_INLINE Vec Larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 
 OA_INLINE bool AnyLane(Ints mask) { return _mm256_movemask_ps(Vec(mask)); }
 
-OA_INLINE Vec ZipLow(Vec a, Vec b) {
-  return _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), 0x20);
-}
+OA_INLINE Vec UnpackLow(Vec a, Vec b) { return _mm256_unpacklo_ps(a, b); }
+OA_INLINE Vec UnpackHigh(Vec a, Vec b) { return _mm256_unpackhi_ps(a, b); }
+OA_INLINE Vec EvenGroups(Vec a, Vec b) { return _mm256_permute2f128_ps(a, b, 0x20); }
+OA_INLINE Vec OddGroups(Vec a, Vec b) { return _mm256_permute2f128_ps(a, b, 0x31); }
 
-OA_INLINE Vec ZipHigh(Vec a, Vec b) {
-  return _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), 0x31);
-}
+OA_INLINE Vec ZipLow(Vec a, Vec b) { return EvenGroups(UnpackLow(a, b), UnpackHigh(a, b)); }
+OA_INLINE Vec ZipHigh(Vec a, Vec b) { return OddGroups(UnpackLow(a, b), UnpackHigh(a, b)); }
 
 OA_INLINE Vec Reverse(Vec a) { return _mm256_permutevar8x32_ps(a, __m256i(7 - LaneNumbers())); }
 OA_INLINE Vec SwapPairs(Vec a) { return _mm256_permute_ps(a, 0xb1); }
 
 OA_INLINE Vec FoldFour(Vec a, Vec b, Vec c, Vec d) {
-  const auto fold = [](Vec x, Vec y) { return _mm256_unpacklo_ps(x, y) + _mm256_unpackhi_ps(x, y); };
+  const auto fold = [](Vec x, Vec y) { return UnpackLow(x, y) + UnpackHigh(x, y); };
   return fold(fold(a, c), fold(b, d));
 }
 

@@ -20,6 +20,11 @@ OA_INLINE Vec Larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 
 OA_INLINE bool AnyLane(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)); }
 
+OA_INLINE Vec UnpackLow(Vec a, Vec b) { return _mm512_unpacklo_ps(a, b); }
+OA_INLINE Vec UnpackHigh(Vec a, Vec b) { return _mm512_unpackhi_ps(a, b); }
+OA_INLINE Vec EvenGroups(Vec a, Vec b) { return _mm512_shuffle_f32x4(a, b, 0x88); }
+OA_INLINE Vec OddGroups(Vec a, Vec b) { return _mm512_shuffle_f32x4(a, b, 0xdd); }
+
 OA_INLINE Vec ZipLow(Vec a, Vec b) {
   return _mm512_permutex2var_ps(a, __m512i(Ints{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}), b);
 }
@@ -32,13 +37,13 @@ OA_INLINE Vec Reverse(Vec a) { return _mm512_permutexvar_ps(__m512i(15 - LaneNum
 OA_INLINE Vec SwapPairs(Vec a) { return _mm512_permute_ps(a, 0xb1); }
 
 OA_INLINE Vec FoldFour(Vec a, Vec b, Vec c, Vec d) {
-  const auto fold = [](Vec x, Vec y) { return _mm512_unpacklo_ps(x, y) + _mm512_unpackhi_ps(x, y); };
+  const auto fold = [](Vec x, Vec y) { return UnpackLow(x, y) + UnpackHigh(x, y); };
   return fold(fold(a, c), fold(b, d));
 }
 
 template <int Count>
 OA_INLINE void StoreFolded(const Vec (&folded)[4], float* to, int stride) {
-  const auto fold = [](Vec x, Vec y) { return _mm512_shuffle_f32x4(x, y, 0x88) + _mm512_shuffle_f32x4(x, y, 0xdd); };
+  const auto fold = [](Vec x, Vec y) { return EvenGroups(x, y) + OddGroups(x, y); };
   const Vec low = fold(folded[0], folded[1]), sums = fold(low, Count > 2 ? fold(folded[2], folded[3]) : low);
   _mm_storeu_ps(to, _mm512_castps512_ps128(sums));
   if (Count > 1) _mm_storeu_ps(to + stride, _mm512_extractf32x4_ps(sums, 1));

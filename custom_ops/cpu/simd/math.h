@@ -93,24 +93,36 @@ OA_INLINE Vec LargestLane(Vec x) {
   return x;
 }
 
-// Calls use(i, column i) for the square whose rows are row(i).
+// Calls use(i, column i) for the square whose rows are row(i). It transposes squares of four lanes where they lie, and
+// then moves whole groups, since shuffles across groups are the slow ones.
 template <class Row, class Use>
 OA_INLINE void ForEachColumn(Row row, Use use) {
-  Vec rows[kLanes], zipped[kLanes];
+  constexpr int kGroups = kLanes / 4;
+  Vec columns[4][kGroups];
   OA_UNROLL
-  for (int i = 0; i < kLanes; ++i) rows[i] = row(i);
-  OA_UNROLL
-  for (int n = 1; n < kLanes; n *= 2) {
-    OA_UNROLL
-    for (int i = 0; i < kLanes / 2; ++i) {
-      zipped[2 * i] = ZipLow(rows[i], rows[i + kLanes / 2]);
-      zipped[2 * i + 1] = ZipHigh(rows[i], rows[i + kLanes / 2]);
-    }
-    OA_UNROLL
-    for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
+  for (int g = 0; g < kGroups; ++g) {
+    const Vec a = row(4 * g), b = row(4 * g + 1), c = row(4 * g + 2), d = row(4 * g + 3);
+    columns[0][g] = UnpackLow(UnpackLow(a, c), UnpackLow(b, d));
+    columns[1][g] = UnpackHigh(UnpackLow(a, c), UnpackLow(b, d));
+    columns[2][g] = UnpackLow(UnpackHigh(a, c), UnpackHigh(b, d));
+    columns[3][g] = UnpackHigh(UnpackHigh(a, c), UnpackHigh(b, d));
   }
   OA_UNROLL
-  for (int i = 0; i < kLanes; ++i) use(i, rows[i]);
+  for (int i = 0; i < 4; ++i) {
+    Vec moved[kGroups];
+    OA_UNROLL
+    for (int n = 1; n < kGroups; n *= 2) {
+      OA_UNROLL
+      for (int g = 0; g < kGroups / 2; ++g) {
+        moved[g] = EvenGroups(columns[i][2 * g], columns[i][2 * g + 1]);
+        moved[kGroups / 2 + g] = OddGroups(columns[i][2 * g], columns[i][2 * g + 1]);
+      }
+      OA_UNROLL
+      for (int g = 0; g < kGroups; ++g) columns[i][g] = moved[g];
+    }
+    OA_UNROLL
+    for (int g = 0; g < kGroups; ++g) use(4 * g + i, columns[i][g]);
+  }
 }
 
 // Likewise for the square at `from`, whose rows are `stride` apart.

@@ -13,6 +13,10 @@ OA_INLINE Vec Larger(Vec a, Vec b) { return vmaxq_f32(a, b); }
 OA_INLINE bool AnyLane(Ints mask) { return vmaxvq_u32(Words(mask)); }
 OA_INLINE Vec ZipLow(Vec a, Vec b) { return vzip1q_f32(a, b); }
 OA_INLINE Vec ZipHigh(Vec a, Vec b) { return vzip2q_f32(a, b); }
+OA_INLINE Vec UnpackLow(Vec a, Vec b) { return ZipLow(a, b); }
+OA_INLINE Vec UnpackHigh(Vec a, Vec b) { return ZipHigh(a, b); }
+OA_INLINE Vec EvenGroups(Vec a, Vec) { return a; }
+OA_INLINE Vec OddGroups(Vec, Vec b) { return b; }
 OA_INLINE Vec Reverse(Vec a) { return vrev64q_f32(vextq_f32(a, a, 2)); }
 OA_INLINE Vec SwapPairs(Vec a) { return vrev64q_f32(a); }
 

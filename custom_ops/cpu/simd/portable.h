@@ -17,6 +17,15 @@ OA_INLINE bool AnyLane(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]
 // The lanes of a and b in turn, from their lower or upper halves.
 OA_INLINE Vec ZipLow(Vec a, Vec b) { return Vec{a[0], b[0], a[1], b[1]}; }
 OA_INLINE Vec ZipHigh(Vec a, Vec b) { return Vec{a[2], b[2], a[3], b[3]}; }
+
+// The same within each group of four lanes.
+OA_INLINE Vec UnpackLow(Vec a, Vec b) { return ZipLow(a, b); }
+OA_INLINE Vec UnpackHigh(Vec a, Vec b) { return ZipHigh(a, b); }
+
+// Every other group of a and then of b, from the first or from the second.
+OA_INLINE Vec EvenGroups(Vec a, Vec) { return a; }
+OA_INLINE Vec OddGroups(Vec, Vec b) { return b; }
+
 OA_INLINE Vec Reverse(Vec a) { return Vec{a[3], a[2], a[1], a[0]}; }
 OA_INLINE Vec SwapPairs(Vec a) { return Vec{a[1], a[0], a[3], a[2]}; }
 
