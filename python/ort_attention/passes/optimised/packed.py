@@ -10,7 +10,7 @@ from ort_attention.graph.operators import add_operator
 from ort_attention.graph.reading import attribute, operands, optional_input
 from ort_attention.passes.attention.matching.nodes import check_known
 from ort_attention.passes.optimised.padded import INT32, INT64, project, split_qkv
-from ort_attention.passes.padding.packing import running_sum, scatter_rows
+from ort_attention.passes.padding.packing import row_numbers, running_sum, scatter_rows
 
 
 def _attend(build: Builder, node: ir.Node, inputs: dict[str, ir.Value | None], first: int) -> list[ir.Value]:
@@ -57,4 +57,5 @@ def restore_padding(build: Builder, shapes: Shapes, node: ir.Node) -> list[ir.Va
     real = build("Slice", build("Reshape", offsets, [-1]), [0], build.dimension(rows, 0))
     zero = build("ReduceSum", build("Slice", rows, [0, 0], [0, 0]))  # of the rows' type, which may not be declared
     zeros = build("Expand", zero, build.vector([1, build.dimension(rows, 1)]))
-    return [scatter_rows(build, rows, zeros, real, build("Shape", offsets))]
+    numbers = row_numbers(build, real, build.unsqueeze(build("Size", offsets), 0))
+    return [scatter_rows(build, rows, zeros, numbers, build("Shape", offsets))]

@@ -22,15 +22,17 @@ def running_sum(build: Builder, counts: ir.Value) -> ir.Value:
     return build("CumSum", build("Concat", build.constant([0], INT32), counts, axis=0), 0)
 
 
-def scatter_rows(build: Builder, rows: ir.Value, zeros: ir.Value, slots: ir.Value, grid: ir.Value) -> ir.Value:
-    """[n, ...] as [batch, token, ...]. `slots` are the rows' flat places in `grid`, and `zeros` is one empty row.
+def row_numbers(build: Builder, slots: ir.Value, count: ir.Value) -> ir.Value:
+    """For each of `count` flat places, its index in `slots`, or -1. On CUDA, a CumSum would take quadratic time."""
+    return build("ScatterElements", build("Expand", -1, count), slots, build("Range", 0, build("Size", slots), 1))
+
+
+def scatter_rows(build: Builder, rows: ir.Value, zeros: ir.Value, numbers: ir.Value, grid: ir.Value) -> ir.Value:
+    """[n, ...] as [batch, token, ...], by their `row_numbers`. `zeros` is one empty row.
 
     It is a Gather, which ONNX Runtime runs much faster than a ScatterND of rows.
     """
-    numbers = build("Range", 1, build("Add", build("Size", slots), 1), 1)
-    nowhere = build("Reshape", build("Expand", 0, grid), [-1])
-    sources = build("Reshape", build("ScatterElements", nowhere, slots, numbers), grid)
-    return build("Gather", build("Concat", zeros, rows, axis=0), sources)
+    return build("Gather", build("Concat", rows, zeros, axis=0), build("Reshape", numbers, grid))
 
 
 def _apart(axes: Axes) -> Axes:
@@ -55,7 +57,8 @@ class Packing:
             total = operands(cast)[0]
         else:
             total = build.cast(total, INT64)
-        self.batch, self.length = build.dimension(self.grid.mask, 0), build("Reshape", total, [1])
+        self.batch = build.dimension(self.grid.mask, 0)
+        self.length = total if self.grid.shapes.dims(self.grid.total) else build.unsqueeze(total, 0)
         self.sizes, self.count = build.vector([self.batch, self.length]), build("Mul", self.batch, self.length)
         self._name = build.fresh_name("packed_tokens")
         self.keeps_masked_rows = False
@@ -83,7 +86,7 @@ class Packing:
         for picked in dict.fromkeys(map(self._picked, picks)):
             ones = build("Expand", build.constant(1, INT32), build("Shape", picked))
             flags = build("ScatterElements", flags, picked, ones)
-        self.keeps_masked_rows, self._flags = bool(picks or other_masks), flags
+        self.keeps_masked_rows = bool(picks or other_masks)
         self.slots = build("NonZero", flags)  # [1, n]
         self.cumulative = running_sum(build, build.sum(build("Reshape", flags, self.sizes), 1))
 
@@ -91,6 +94,10 @@ class Packing:
     def columns(self) -> ir.Value:
         """[1, n]: each token's place in its entry."""
         return self.build("Mod", self.slots, self.length)
+
+    @functools.cached_property
+    def _numbers(self) -> ir.Value:
+        return row_numbers(self.build, self.build.squeeze(self.slots, 0), self.count)
 
     def describe(self, packed: ir.Value, like: ir.Value, axes: Axes) -> ir.Value:
         """Names the count of tokens: the memory planner takes tensors of equal names to be of equal size."""
@@ -137,14 +144,14 @@ class Packing:
         rows = build.squeeze(build.transpose(packed, order), 0)
         zero = build.constant(0, self.grid.shapes.facts[like].dtype)
         zeros = build("Expand", zero, [1, *row]) if math.prod(row) > 1 else build("Reshape", zero, [1, *row])
-        padded = scatter_rows(build, rows, zeros, build.squeeze(self.slots, 0), self.sizes)
+        padded = scatter_rows(build, rows, zeros, self._numbers, self.sizes)
         padded = build.transpose(padded, np.argsort(order).tolist())
         return build("Reshape", padded, with_grid(row, axes, 1, -1)) if axes.is_flat else padded
 
     def pick(self, packed: ir.Value, pick: ir.Node, axes: Axes) -> ir.Value:
         """What a Gather among the picks that `keep` was given takes from the value."""
         build = self.build
-        rows = build("Gather", build("CumSum", self._flags, 0, exclusive=1), self._picked(pick))
+        rows = build("Gather", self._numbers, self._picked(pick))
         sizes = [dim if isinstance(dim, int) else self.batch for dim in self.grid.shapes.dims(pick.outputs[0])]
         return build.unshared("Reshape", build("Gather", packed, rows, axis=axes.token), build.vector(sizes))
 
