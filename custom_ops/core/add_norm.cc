@@ -66,7 +66,9 @@ const OperatorSchema& AddNormSchema() {
                                         {{"output", Kind::kData, true}, {"sum", Kind::kData}},
                                         {"epsilon", "rms", "weight_offset"},
                                         /*quantised_cache=*/false,
-                                        Create<AddNorm>};
+                                        Create<AddNorm>,
+                                        /*updates_input_cache=*/false,
+                                        /*may_overwrite_input=*/true};
   return schema;
 }
 

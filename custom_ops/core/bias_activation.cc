@@ -45,6 +45,10 @@ class BiasActivation final : public Operator {
     Shape shape = input.shape;
     shape.dims[shape.rank - 1] = p.channels;
     p.output = call.Output(0, shape);
+    if (halves_ && p.rows && p.output == input.data) {
+      Reject(
+          "output must not share the memory of input when gated, but does; the model may declare one shape for both");
+    }
     if (p.rows) call.Activate(p);
   }
 
@@ -74,7 +78,9 @@ const OperatorSchema& BiasActivationSchema() {
                                         {{"output", Kind::kData, true}},
                                         {"activation", "alpha", "gated"},
                                         /*quantised_cache=*/false,
-                                        Create<BiasActivation>};
+                                        Create<BiasActivation>,
+                                        /*updates_input_cache=*/false,
+                                        /*may_overwrite_input=*/true};
   return schema;
 }
 

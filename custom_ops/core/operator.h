@@ -82,6 +82,7 @@ struct OperatorSchema {
   bool quantised_cache;
   std::unique_ptr<Operator> (*create)(const Node& node);
   bool updates_input_cache = false;  // even when the node has no cache outputs
+  bool may_overwrite_input = false;  // on the CPU, output 0 may have the memory of an input 0 of the same shape
 };
 
 template <class Concrete>

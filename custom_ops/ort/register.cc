@@ -42,6 +42,14 @@ struct CustomOp : OrtCustomOp {
       return static_cast<const Kernel*>(kernel)->Compute(context);
     };
     KernelDestroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
+    if (schema.may_overwrite_input && &provider == &kCpuProvider) {
+      GetMayInplace = [](int** inputs, int** outputs) {
+        static int first = 0;
+        *inputs = *outputs = &first;
+        return size_t{1};
+      };
+      ReleaseMayInplace = [](int*, int*) {};
+    }
   }
 
   static const CustomOp& Of(const OrtCustomOp* op) { return *static_cast<const CustomOp*>(op); }
