@@ -37,6 +37,7 @@ def _seq2seq(name: str, tokens: int, target: float, dtype: str | None = None) ->
 
 CPU_ROWS = [
     *(_ragged("MiniLM", 16, 256, real) for real in (0.05, 0.1, 0.3, 0.6)),
+    _ragged("MiniLM", 64, 256, 0.6),
     *(_ragged(name, 16, 256, 0.3) for name in ("MiniLM-int8", "reranker")),
     *(_ragged(name, 8, 128, 0.3) for name in ("BERT-base", "MPNet", "ModernBERT")),
     *(_full("MiniLM", *sizes) for sizes in ((1, 16), (8, 128), (32, 512))),
