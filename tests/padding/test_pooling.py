@@ -109,6 +109,16 @@ def test_fixed_shapes(shape, name):
     assert is_pooled or name == "time_first"  # equal sizes hide which axis is which
 
 
+def test_the_keys_of_a_cross_attention_keep_their_count():
+    def head(g, x):
+        _, keys, values = g.project(x)
+        queries = g.project(g.Add(g.ReduceMean(x, [1]), g.weight(3, 16)))[0]
+        mixed = g.merge_heads(g.mix(g.softmax(g.scores(queries, g.repeat(keys))), g.repeat_values(values)))
+        return with_sizes(g, feed_forward(g, g.Add(x, g.MatMul(g.ReduceMax(mixed, [1]), g.weight(32, 16)))))
+
+    assert len(packed_layers(Encoder(head=head).model())[1].fused) == 3
+
+
 def test_a_dynamic_quantisation_still_sees_every_token():
     model = Encoder(head=then(quantised, first)).model()
     assert grows_with_tokens(model, "DynamicQuantizeLinear")

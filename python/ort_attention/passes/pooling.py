@@ -45,14 +45,14 @@ class _Tail:
         for node in graph:
             if not later.keys().isdisjoint(node.predecessors()):
                 later[node] = None
-            if node in later:
-                list(map(self.grid.axes, node.outputs))
+        for value in (value for node in later for value in node.outputs):
+            self.grid.axes(value)  # in order, since a flat axis is read from its source's
         for node in reversed(later):
             if (columns := picked_columns(self.grid, node)) is not None:
                 self.picks[node] = columns
             elif sources := self._row_sources(node):
                 self.sources[node] = sources
-        for node in list(reversed(self.sources)):
+        for node in list(reversed(self.sources)):  # a node that leaves makes its outputs entrances
             if not all(self._can_be_picked(*each) for each in self.entrances(node)):
                 del self.sources[node]
         self.picks = {pick: each for pick, each in self.picks.items() if self.makes(operands(pick)[0])}
@@ -75,6 +75,8 @@ class _Tail:
         found = set(map(self.grid.axes, results))
         if op(node) in _STAYING or len(found) != 1 or (axes := found.pop()) is None:
             return None
+        if self.grid.size(results[0], axes.token) not in (self.grid.length, self.grid.count):
+            return None  # the keys of a cross-attention
         if not all(map(self._is_pooled, results)) or not (sources := row_sources(self.grid, node, axes)):
             return None
         held = [(value, sources[at]) for at, value in enumerate(node.inputs) if value and at in sources]
