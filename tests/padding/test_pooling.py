@@ -109,6 +109,11 @@ def test_fixed_shapes(shape, name):
     assert is_pooled or name == "time_first"  # equal sizes hide which axis is which
 
 
+def test_a_pick_of_most_tokens_stays():
+    head = then(feed_forward, lambda g, x: g.ReduceMean(g.Slice(x, [1], [2**62], [1]), [1]))
+    assert not pools_early(Encoder(shape=(5, 9), head=head).model(), [MASK])
+
+
 def test_the_keys_of_a_cross_attention_keep_their_count():
     def head(g, x):
         _, keys, values = g.project(x)

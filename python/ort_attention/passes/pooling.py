@@ -98,7 +98,8 @@ class _Tail:
         return np.unique(np.concatenate([each.ravel() for each in self.picks.values()]))
 
     def spares_a_product(self) -> bool:
-        if not self.picks or (isinstance(self.grid.length, int) and len(self.columns()) >= self.grid.length):
+        """Picking copies rows, so it must leave out at least half of them."""
+        if not self.picks or (isinstance(self.grid.length, int) and 2 * len(self.columns()) > self.grid.length):
             return False
         return any("MatMul" in node.op_type or node.op_type == "Gemm" for node in self.sources)
 
