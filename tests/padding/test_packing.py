@@ -201,3 +201,18 @@ def test_a_packed_model_is_verified_and_unfused(command, tmp_path):
     expected = run(open_session(model), feeds_for(MASK))["y"] * MASK[..., None]
     np.testing.assert_allclose(run(open_session(standard), feeds_for(MASK))["y"], expected, atol=1e-4)
     assert not ort_attention.InferenceSession(fused).get_session_options().enable_mem_pattern
+
+
+@pytest.mark.parametrize(("head", "limited"), [("first", True), ("two_columns", True), ("last_column", False)])
+def test_a_first_token_that_may_see_no_key_rules_out_left_padding(head, limited):
+    model = Encoder(visible=Decoder.visible, head=HEADS_THAT_SPARE_PADDING[head]).model()
+    fused = ort_attention.fuse(model, skip_padding=True)
+    assert fused.verification.status == "equal"
+    assert fused.report.did("padding")
+    assert any("Left padding may change" in change.summary for change in fused.report.changes) == limited
+    names = " ".join(check.name for check in fused.verification.checks)
+    assert "right padding" in names
+    assert ("left padding" in names) != limited
+    ort_attention.unfuse_model(fused.model)
+    assert ort_attention.verify(model, fused.model).status == "equal"
+    assert any("left padding" in check.name for check in ort_attention.fuse(model).verification.checks)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 VERSION_KEY = "ort_attention.version"
 IN_PLACE_KEY = "ort_attention.safe_in_place"
+LEFT_PADDING_KEY = "ort_attention.left_padding"
 # A model that ONNX Runtime has optimised and saved imports every custom domain of the process at this version.
 _ANY_OPSET = 1000
 
@@ -29,6 +30,15 @@ def remove_stamp(model: ir.Model) -> None:
 def is_safe_in_place(model: ir.Model) -> bool:
     """Whether each past may be bound to the same preallocated buffer as its present."""
     return model.metadata_props.get(IN_PLACE_KEY) == "true"
+
+
+def rule_out_left_padding(model: ir.Model) -> None:
+    """Outlasts `unfuse`, whose result gives the fused model's answers."""
+    model.metadata_props[LEFT_PADDING_KEY] = "false"
+
+
+def takes_left_padding(model: ir.Model) -> bool:
+    return model.metadata_props.get(LEFT_PADDING_KEY) != "false"
 
 
 def check_opset(model: ir.Model, subject: str = "the model") -> None:

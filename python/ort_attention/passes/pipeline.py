@@ -21,7 +21,7 @@ from ort_attention.passes.cache.static import static_graph
 from ort_attention.passes.linear import fuse_linear_attention
 from ort_attention.passes.optimised import respell_optimised
 from ort_attention.passes.options import Options
-from ort_attention.passes.padding import blind_rows_matter, skip_padding
+from ort_attention.passes.padding import blind_rows_matter, limit_padding, skip_padding
 from ort_attention.passes.pooling import pool_early
 from ort_attention.passes.report import Change, Layer, Premise, Refusal, Report
 from ort_attention.passes.respelling import respell
@@ -56,9 +56,12 @@ def fuse_attention(model: ir.Model, options: Options) -> list[Layer | Change]:
     """A padding token that sees no key gets zeros from a `key_mask`. If anything reads that, its mask stays a bias."""
     unfused = model.graph.clone()
     layers, changes = _fuse_layers(model, exact_padding=False), []
-    if any(Premise.EMPTY_ROWS in layer.premises for layer in layers) and (change := blind_rows_matter(model, options)):
-        model.graph = unfused
-        layers, changes = _fuse_layers(model, exact_padding=True), [change]
+    if any(Premise.EMPTY_ROWS in layer.premises for layer in layers):
+        if change := blind_rows_matter(model, options):
+            model.graph = unfused
+            layers, changes = _fuse_layers(model, exact_padding=True), [change]
+        else:
+            changes = limit_padding(model, options)
     return [*layers, *move_contrib_nodes(model), *changes]
 
 

@@ -13,6 +13,7 @@ from ort_attention.analysis.decoder import counts_the_mask
 from ort_attention.analysis.signature import Axis, Role, Signature
 from ort_attention.files.tensors import all_tensors
 from ort_attention.graph.reading import all_nodes, attribute, constant_of
+from ort_attention.graph.stamp import takes_left_padding
 from ort_attention.verification.feeds import Padding, Step, has_other_values
 from ort_attention.verification.readers import convolution_of
 
@@ -49,7 +50,7 @@ class Plan:
         self._masked = padding and any(entry.role in (Role.MASK, Role.LENGTHS) for entry in signature.inputs)
         self._paddings = [Padding.RIGHT] * self._masked
         if self._masked and any(entry.role == Role.MASK for entry in signature.inputs):
-            self._paddings = [Padding.LEFT, Padding.RIGHT, Padding.HOLES]
+            self._paddings = [Padding.LEFT] * all(map(takes_left_padding, models)) + [Padding.RIGHT, Padding.HOLES]
         self._varied = padding and any(map(has_other_values, signature.inputs))
         # A fused model may refuse other values than 0 and 1 in what it takes for a mask.
         self._binary = any(attribute(node, "binary_key_mask") for node in nodes)

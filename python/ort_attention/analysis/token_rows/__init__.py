@@ -4,8 +4,8 @@
 outputs, `pooling` finds nodes that read some rows only, and `demand` follows all that back from the outputs.
 """
 
-from ort_attention.analysis.token_rows.blind import blind_row_reader
+from ort_attention.analysis.token_rows.blind import blind_row_reader, leading_pick
 from ort_attention.analysis.token_rows.demand import Demand, masked_attention
 from ort_attention.analysis.token_rows.grid import Axes, Grid
 
-__all__ = ["Axes", "Demand", "Grid", "blind_row_reader", "masked_attention"]
+__all__ = ["Axes", "Demand", "Grid", "blind_row_reader", "leading_pick", "masked_attention"]

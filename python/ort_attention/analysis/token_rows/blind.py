@@ -8,6 +8,7 @@ from ort_attention.analysis.facts import Facts
 from ort_attention.analysis.symbolic import Shapes, Unknown
 from ort_attention.analysis.token_rows.demand import Demand
 from ort_attention.analysis.token_rows.grid import Grid
+from ort_attention.analysis.token_rows.pooling import picked_columns
 from ort_attention.graph.operators import is_our_attention, named_inputs
 from ort_attention.graph.reading import attribute, readers, subgraphs
 
@@ -53,6 +54,18 @@ def blind_row_reader(model: ir.Model, *, waive_picks: bool) -> ir.Node | ir.Valu
     What the row adds to the range of a dynamic quantisation is rounding, and does not count. That later attention
     layers hide the row is for the attention pass to prove, which knows their masks.
     """
+    return _first_reader(model, waive_picks=waive_picks)[0]
+
+
+def leading_pick(model: ir.Model) -> ir.Node | None:
+    """A node that reads such a row under left padding, since it picks a token at a fixed place from the start."""
+    reader, grid = _first_reader(model, waive_picks=False)
+    if not isinstance(reader, ir.Node) or grid is None or (columns := picked_columns(grid, reader)) is None:
+        return None
+    return reader if (columns >= 0).any() else None
+
+
+def _first_reader(model: ir.Model, *, waive_picks: bool) -> tuple[ir.Node | ir.Value | None, Grid | None]:
     for graph, outputs in _final_outputs(model.graph, list(model.graph.outputs)).items():
         groups = _blind_nodes(graph)
         shapes = Shapes(graph, model.opset_imports.get("", 0)) if groups else None
@@ -61,7 +74,7 @@ def blind_row_reader(model: ir.Model, *, waive_picks: bool) -> ir.Node | ir.Valu
             try:
                 grid = Grid(shapes, nodes[0])
             except Unknown:
-                return nodes[0]
+                return nodes[0], None
             demand = Demand(
                 graph,
                 grid,
@@ -73,5 +86,5 @@ def blind_row_reader(model: ir.Model, *, waive_picks: bool) -> ir.Node | ir.Valu
             )
             for node in reversed(nodes):
                 if node.outputs[0] in demand.needed:
-                    return demand.needed[node.outputs[0]]
-    return None
+                    return demand.needed[node.outputs[0]], grid
+    return None, None

@@ -5,11 +5,12 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ort_attention.analysis.symbolic import Shapes, Unknown
-from ort_attention.analysis.token_rows import Demand, Grid, blind_row_reader, masked_attention
+from ort_attention.analysis.token_rows import Demand, Grid, blind_row_reader, leading_pick, masked_attention
 from ort_attention.analysis.token_rows.mapping import QUANTISERS
 from ort_attention.graph.builder import Builder
 from ort_attention.graph.operators import is_our_attention, named_inputs
 from ort_attention.graph.reading import node_name, op, tidy
+from ort_attention.graph.stamp import rule_out_left_padding
 from ort_attention.passes.options import Options
 from ort_attention.passes.padding.region import choose_region
 from ort_attention.passes.padding.writing import pack_region
@@ -31,6 +32,15 @@ def blind_rows_matter(model: ir.Model, options: Options) -> Change | None:
     helps = not options.skip_padding and blind_row_reader(model, waive_picks=True) is None
     hint = "if it picks only real tokens, --skip-padding is safe and faster"
     return Change(KIND, f"The mask stays a bias, since {_named(reader)} may read padding", 0, hint if helps else None)
+
+
+def limit_padding(model: ir.Model, options: Options) -> list[Change]:
+    """`skip_padding` takes every picked token to be real, and under left padding the first is not."""
+    if not options.skip_padding or (pick := leading_pick(model)) is None:
+        return []
+    rule_out_left_padding(model)
+    summary = f"Left padding may change the answers, since {_named(pick)} then picks padding"
+    return [Change(KIND, summary, 0, "pad on the right, or leave out --skip-padding")]
 
 
 def _demand(graph: ir.Graph, grid: Grid, *, waive: bool) -> Demand:
