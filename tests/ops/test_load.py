@@ -1,5 +1,6 @@
 """Memory grows linearly with the length, stays flat under load, and running out of it is survivable."""
 
+import ctypes
 import gc
 import os
 import re
@@ -48,6 +49,17 @@ def long_run(target, options, tokens, make_session):
     return Run(target, call, expected, make_session(call.model()))
 
 
+@contextmanager
+def no_huge_pages():
+    """Linux joins sparse pages into huge ones in the background, which adds megabytes to a process at any time."""
+    prctl, set_thp_disable = ctypes.CDLL(None).prctl, 41
+    prctl(set_thp_disable, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    try:
+        yield
+    finally:
+        prctl(set_thp_disable, *map(ctypes.c_ulong, (0, 0, 0, 0)))
+
+
 def resident(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
@@ -55,6 +67,7 @@ def resident(field):
 @on([CPU, replace(CPU, precision=FP16)])
 @pytest.mark.parametrize("path", PATHS)
 def test_extra_host_memory_is_linear(path, target):
+    @no_huge_pages()
     def extra(tokens):
         options = session_options()
         options.enable_cpu_mem_arena = False
@@ -87,6 +100,7 @@ def test_extra_device_memory_is_linear(path, target):
     assert fits(80_000, 10 * needed)
 
 
+@no_huge_pages()
 def growth(target, repeat, count):
     """Bytes of host and of GPU memory."""
     if target.on_gpu and "PYTEST_XDIST_WORKER" in os.environ:
