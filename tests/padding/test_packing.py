@@ -1,6 +1,7 @@
 """Padding is skipped where nothing can tell, and nowhere else."""
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 import ort_attention
@@ -216,3 +217,12 @@ def test_a_first_token_that_may_see_no_key_rules_out_left_padding(head, limited)
     ort_attention.unfuse_model(fused.model)
     assert ort_attention.verify(model, fused.model).status == "equal"
     assert any("left padding" in check.name for check in ort_attention.fuse(model).verification.checks)
+
+
+def test_a_pick_whose_step_is_known_only_at_run_time():
+    def head(g, x):
+        return g.Slice(x, [0], [1], [1], g.Slice(g.ReduceMax(g.mask, [1], keepdims=0), [0], [1]))
+
+    model = Encoder(visible=Decoder.visible, head=head, shape=(5, 9)).model()
+    next(node for node in reversed(model.graph) if node.op_type == "Slice").outputs[0].shape = ir.Shape([5, 1, 16])
+    assert len(packed_layers(model, [np.sort(MASK)[:, ::-1].copy()], skip_padding=True)[1].fused) == 2

@@ -126,7 +126,10 @@ def picked_columns(grid: Grid, node: ir.Node) -> np.ndarray | None:
     if op(node) == "Gather":
         indices = shapes.constant(operands(node)[1])
         return None if indices is None or not indices.size else indices.astype(np.int64)
-    found = cuts(shapes, node.outputs[0])
+    try:
+        found = cuts(shapes, node.outputs[0])
+    except Unknown:
+        return None
     cut = found.pop(1)
     start = cut.start if isinstance(cut.start, int) else cut.start - grid.size(source, axes.token)
     if not (isinstance(start, int) and isinstance(cut.size, int) and cut.size) or any(
