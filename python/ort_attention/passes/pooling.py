@@ -15,7 +15,7 @@ from ort_attention.analysis.token_rows.pooling import picked_columns
 from ort_attention.graph.builder import Builder
 from ort_attention.graph.domain import DOMAIN
 from ort_attention.graph.operators import is_our_attention, named_inputs
-from ort_attention.graph.reading import op, operands, tidy
+from ort_attention.graph.reading import ancestry, op, operands, tidy
 from ort_attention.passes import cleanup
 from ort_attention.passes.options import Options
 from ort_attention.passes.report import Change
@@ -26,10 +26,9 @@ _STAYING = ("Expand", "Slice", "Tile", f"{DOMAIN}.RotaryEmbedding", *QUANTISERS)
 
 def _last_layers(graph: ir.Graph) -> Iterator[ir.Node]:
     """The attention nodes without a cache that lead to no other. Each tower of a model has one."""
-    leading: set[ir.Node] = set()
-    for node in reversed(graph):
-        if node in leading or is_our_attention(node):
-            leading.update(node.predecessors())
+    layers = list(filter(is_our_attention, reversed(graph)))
+    leading = {value.producer() for value in ancestry((x for node in layers for x in operands(node)), operands)}
+    for node in layers:
         if node not in leading and op(node) == f"{DOMAIN}.GroupQueryAttention" and "past_key" not in named_inputs(node):
             yield node
 
