@@ -66,8 +66,10 @@ struct QueryTile {
 
   OA_DEVICE TileRow Row(const Job& job, int row) const {
     const int index = first_row + row, query = index / job.tiling.by_pack;
-    return {query, first_head + index % job.tiling.by_pack, row < rows, row < rows && query <= last_query};
+    return {query, first_head + index % job.tiling.by_pack, row < rows, row < RealRows(job)};
   }
+
+  OA_DEVICE int RealRows(const Job& job) const { return Min(rows, (last_query + 1) * job.tiling.pack - first_row); }
 
   OA_DEVICE int Token(const TileRow& row) const { return sequence.first_token + row.query; }
 
@@ -83,6 +85,10 @@ struct QueryTile {
 
   // A row that is not real gets that of one that is, if the tile has any.
   OA_DEVICE int NearestQuery(const TileRow& row) const { return Max(Min(row.query, last_query), first_query); }
+
+  OA_DEVICE KeyRange BandOf(const Job& job, int row) const {
+    return Band(job.problem.mask, sequence.query_position + NearestQuery(Row(job, row)), sequence.keys);
+  }
 
   // Only for a real row.
   OA_DEVICE BiasRow Bias(const AttentionProblem& p, const TileRow& row) const {

@@ -137,7 +137,7 @@ OA_DEVICE uint64_t VisibleBits(const Job& job, const QueryTile& tile, int row, i
   if (p.mask.blocks.rows) live &= listed(BlockRow(job, tile, query) - BlockRow(job, tile, tile.first_query));
   if (kReaches && OA_RARELY(p.mask.reaches))
     return ReachBits(job, tile, row, ReachOf(p, tile.sequence, tile.entry, query), first_key, live);
-  return live & RangeBits(Band(p.mask, tile.sequence.query_position + query, tile.sequence.keys), first_key);
+  return live & RangeBits(tile.BandOf(job, row), first_key);
 }
 
 template <int kInFlight, class Flag>

@@ -43,6 +43,13 @@ OA_DEVICE void CopyPadded(char* to, const char* from, int bytes, int alignment) 
   for (int i = 0; i < 16; ++i) to[i] = i < bytes ? from[i] : 0;
 }
 
+// 16 aligned bytes to global memory. The compiler would split some plain stores into four.
+OA_DEVICE void StoreWhole(void* to, uint4 bytes, bool wanted) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.u32 wanted, %5, 0; @wanted st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(to),
+      "r"(bytes.x), "r"(bytes.y), "r"(bytes.z), "r"(bytes.w), "r"(uint32_t{wanted}));
+}
+
 OA_DEVICE void CommitCopies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");

@@ -31,8 +31,9 @@ OA_DEVICE float Tanh(float x) {
   return x;
 }
 
-// Multiplies the scores by `factor`, and adds the bias of the keys from `first_key` on.
-template <class T, int kTiles>
+// Multiplies the scores by `factor`, and adds the bias of the keys from `first_key` on. `kRolled` only leaves out the
+// code of the faster ways.
+template <class T, int kTiles, bool kRolled = false>
 OA_DEVICE void AddBias(const Job& job, const QueryTile& tile, int row, int first_key, float factor, float* scores) {
   constexpr int kAhead = 4 * kSpan;  // keys: a bias is large and read once, so it comes from far
   const AttentionProblem& p = job.problem;
@@ -58,7 +59,7 @@ OA_DEVICE void AddBias(const Job& job, const QueryTile& tile, int row, int first
   };
   if constexpr (kTiles <= 2) {
     add([&](int half, int pair, int i) { return any(half, key + pair + i); });
-  } else if (OA_RARELY(rows[0].scattered || first_key + 8 * kTiles > keys)) {
+  } else if (kRolled || OA_RARELY(rows[0].scattered || first_key + 8 * kTiles > keys)) {
     // Not unrolled, to spare registers: the scores shift along, so that their indices stay constant.
 #pragma unroll 1
     for (int pair = key; pair < key + 8 * kTiles; pair += 8) {
@@ -90,10 +91,11 @@ struct FragmentScoring {
     unit = adjusts ? 1 : factor;
   }
 
-  // For a positive last factor and no bias, which lets the compiler leave out Adjust.
-  static OA_DEVICE FragmentScoring Unadjusted(const AttentionProblem& p, bool capped) {
+  // For a positive last factor and no bias left to add, which lets the compiler leave out Adjust.
+  static OA_DEVICE FragmentScoring Unadjusted(const AttentionProblem& p, bool capped, bool biased = false) {
     FragmentScoring scoring(p);
-    scoring.biased = scoring.adjusts = false;
+    scoring.biased = biased;
+    scoring.adjusts = false;
     scoring.unit = capped ? p.scoring.cap : p.scoring.gain;
     return scoring;
   }
@@ -126,19 +128,32 @@ struct FragmentScoring {
   float unit;  // what a score in the registers must be multiplied by; positive
 };
 
-// The scores are those of the keys from `offset` on in a span, and `visible(half)` has a bit for each key of the span
-// that the upper or lower row sees. Replacing a hidden score, rather than adding to it, also gets rid of a NaN.
+// Of a bit for each key of a span, those of the lane's 16 columns, side by side.
+OA_DEVICE uint32_t LaneBits(uint64_t keys) {
+  const auto gather = [](uint32_t word) { return (word >> FragmentColumn() & 0x03030303) * 0x01041040; };
+  return __byte_perm(gather(keys), gather(keys >> 32), 0x73);
+}
+
+// LaneBits of RangeBits, in a third of the instructions. The upper half is undefined.
+OA_DEVICE uint32_t LaneBits(KeyRange range, int first_key) {
+  const auto from = [first = first_key + FragmentColumn()](int key) {
+    const int ahead = Max(key - first, 0);
+    return __funnelshift_lc(0, ~0u, ahead / 8u * 2 + Min(ahead & 7, 2));
+  };
+  return from(range.begin) & ~from(range.end);
+}
+
+// `visible(half)` gives LaneBits of the keys that the upper or lower row sees. Replacing a hidden score, rather than
+// adding to it, also gets rid of a NaN.
 template <int kTiles, class Visible>
-OA_DEVICE void HideKeys(int offset, float* scores, Visible visible) {
+OA_DEVICE void HideKeys(float* scores, Visible visible) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const uint64_t bits = visible(half) >> (offset + FragmentColumn());
+    const uint32_t bits = visible(half);
     __syncwarp();  // or the assembler takes the caller's loop for divergent
-    const uint32_t words[2] = {static_cast<uint32_t>(bits), static_cast<uint32_t>(bits >> 32)};
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
-      const int column = i / 2 * 8 + i % 2;
-      if (!(words[column / 32] & 1u << column % 32)) scores[i / 2 * 4 + 2 * half + i % 2] = -INFINITY;
+      if (!(bits & 1u << i)) scores[i / 2 * 4 + 2 * half + i % 2] = -INFINITY;
     }
   }
 }
@@ -176,7 +191,8 @@ struct RunningSoftmax {
       }
       const float max = MaxOverLanes(fmaxf(even, odd), 4);
       const bool moves = (max - reference[half]) * unit > kSlack;
-      decay[half] = moves ? Exp2((reference[half] - max) * unit) : 1;
+      // Before the first reference the sums are zeros, and need no rescaling.
+      decay[half] = moves && reference[half] != -INFINITY ? Exp2((reference[half] - max) * unit) : 1;
       if (moves) reference[half] = max;
       offset[half] = FiniteMax(reference[half]);
     }

@@ -1,6 +1,7 @@
 // Writes 16 finished rows from their fragments, to the output or, for a split, to the partial results.
 #pragma once
 
+#include "gpu/attention/nvidia/async_copy.h"
 #include "gpu/attention/nvidia/fragment.h"
 
 namespace oa::gpu {
@@ -43,12 +44,12 @@ OA_DEVICE void WritePartial(const Job& job, int64_t index, int first_channel, Pa
   }
 }
 
-// Padding rows have queries of zeros, so their sums are finite, and a factor of 0 clears them. `transpose` does what
-// TransposeInQuad does. `kWholeOutput` only leaves out code: it promises Job::whole_output.
+// For a split, writes the partial results. Otherwise calls send(rows, factors) with the lane's two rows, and what to
+// multiply their values by. The sums of padding rows are finite, so a factor of 0 clears them.
 // Each step is taken for both rows before the next, so that their waits overlap.
-template <class T, bool kWholeOutput = false, int kCount, class Transpose>
-OA_DEVICE void WriteRows(const Job& job, const QueryTile& tile, int row, RowTotals totals, bool faulty,
-                         const float (&values)[kCount], Transpose transpose, int first_channel = 0) {
+template <class T, int kCount, class Send>
+OA_DEVICE void FinishRows(const Job& job, const QueryTile& tile, int row, RowTotals totals, bool faulty,
+                          const float (&values)[kCount], int first_channel, Send send) {
   const AttentionProblem& p = job.problem;
   const TileRow rows[2] = {tile.Row(job, row), tile.Row(job, row + 8)};
 #pragma unroll
@@ -63,9 +64,15 @@ OA_DEVICE void WriteRows(const Job& job, const QueryTile& tile, int row, RowTota
     }
     return;
   }
-
-  T* const outputs[2] = {tile.Output<T>(p, rows[0]) + first_channel, tile.Output<T>(p, rows[1]) + first_channel};
   const float factors[2] = {Normaliser<T>(p, rows[0].head, totals.of[0]), Normaliser<T>(p, rows[1].head, totals.of[1])};
+  send(rows, factors);
+}
+
+template <class T, bool kWholeOutput, int kCount, class Transpose>
+OA_DEVICE void SendRows(const Job& job, const QueryTile& tile, const TileRow (&rows)[2], const float (&factors)[2],
+                        const float (&values)[kCount], Transpose transpose, int first_channel) {
+  const AttentionProblem& p = job.problem;
+  T* const outputs[2] = {tile.Output<T>(p, rows[0]) + first_channel, tile.Output<T>(p, rows[1]) + first_channel};
   const int channels = p.value_head_size - first_channel;
   const auto scaled = [&](int half, int i) { return values[i / 2 * 4 + 2 * half + i % 2] * factors[half]; };
   if (sizeof(T) == 2 && (kWholeOutput || !OA_RARELY(!job.whole_output))) {
@@ -84,7 +91,7 @@ OA_DEVICE void WriteRows(const Job& job, const QueryTile& tile, int row, RowTota
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const uint4 piece = {words[half][0], words[half][1], words[half][2], words[half][3]};
-        if (rows[half].exists && channel < channels) *reinterpret_cast<uint4*>(outputs[half] + channel) = piece;
+        StoreWhole(outputs[half] + channel, piece, rows[half].exists && channel < channels);
       }
     }
   } else {
@@ -97,6 +104,15 @@ OA_DEVICE void WriteRows(const Job& job, const QueryTile& tile, int row, RowTota
       }
     }
   }
+}
+
+// `transpose` does what TransposeInQuad does. `kWholeOutput` only leaves out code: it promises Job::whole_output.
+template <class T, bool kWholeOutput = false, int kCount, class Transpose>
+OA_DEVICE void WriteRows(const Job& job, const QueryTile& tile, int row, RowTotals totals, bool faulty,
+                         const float (&values)[kCount], Transpose transpose, int first_channel = 0) {
+  FinishRows<T>(job, tile, row, totals, faulty, values, first_channel, [&](const auto& rows, const auto& factors) {
+    SendRows<T, kWholeOutput>(job, tile, rows, factors, values, transpose, first_channel);
+  });
 }
 
 }  // namespace oa::gpu

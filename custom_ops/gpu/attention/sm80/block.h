@@ -253,9 +253,10 @@ class Block {
       const int row = Opaque(FirstRow() + FragmentRow());
 #pragma unroll
       for (int m = 0; m < kRowTiles; ++m) {
-        HideKeys<kStepKeys / 8>(offset, scores[m], [&](int half) {
-          return VisibleBits(job_, tile_, row + 16 * m + 8 * half, run.FirstKey(span), table_.live[span],
-                             [&](int block_row) { return table_.listed[block_row][span]; });
+        HideKeys<kStepKeys / 8>(scores[m], [&](int half) {
+          return LaneBits(VisibleBits(job_, tile_, row + 16 * m + 8 * half, run.FirstKey(span), table_.live[span],
+                                      [&](int block_row) { return table_.listed[block_row][span]; }) >>
+                          offset);
         });
       }
     }

@@ -2,8 +2,8 @@
 // and decoded in registers. That yields its channels in another order, which Q and the output adopt.
 #pragma once
 
-#include "gpu/attention/nvidia/async_copy.h"
 #include "gpu/attention/nvidia/fragment.h"
+#include "gpu/attention/nvidia/matrices.h"
 
 namespace oa::gpu::sm80 {
 
@@ -17,20 +17,6 @@ OA_DEVICE int SwizzledOffset(int pitch, int row, int byte) { return row * pitch 
 
 // The address `byte` further along a swizzled row, for a multiple of 32.
 OA_DEVICE uint32_t Along(uint32_t address, int byte) { return (address ^ byte % 128) + byte / 128 * 128; }
-
-OA_DEVICE void LoadMatrices(uint32_t address, uint32_t (&r)[4]) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-               : "r"(address)
-               : "memory");
-}
-
-OA_DEVICE void LoadMatricesTransposed(uint32_t address, uint32_t (&r)[4]) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-               : "r"(address)
-               : "memory");
-}
 
 // The tensor cores would truncate, which biases the sums.
 OA_DEVICE uint32_t RoundToTf32(float value) {

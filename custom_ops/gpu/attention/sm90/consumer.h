@@ -79,7 +79,7 @@ class Consumer {
         softmax = {};
       }
       Weigh(item, flags, softmax, scores, weights);
-      if (!(previous_flags & Tile::kLast) && softmax.Moved()) softmax.Rescale(sums);
+      if (softmax.Moved()) softmax.Rescale(sums);
     }
     MultiplyValues(tiles_ - 1, weights, sums, [](int) {});
     FinishValues(tiles_ - 1, weights, sums);
@@ -155,6 +155,19 @@ class Consumer {
     if constexpr (Shape::kGeneral) scoring_.Cap<T>(job_.problem.scoring.Caps(), scores);
   }
 
+  OA_DEVICE bool HasOnlyBand() const {
+    return !job_.problem.mask.blocks.rows && !(Shape::kGeneral && job_.problem.mask.reaches);
+  }
+
+  // The diagonal of a causal mask, in a third of the instructions that any mask takes.
+  OA_DEVICE void HideOutsideBand(const QueryTile& tile, const Tile& keys, float (&scores)[kScores]) const {
+    const KeyRange bands[2] = {tile.BandOf(job_, Row()), tile.BandOf(job_, Row() + 8)};
+#pragma unroll
+    for (int i = 0; i < Shape::kSpans; ++i) {
+      HideKeys<kSpan / 8>(scores + i * kSpan / 2, [&](int half) { return LaneBits(bands[half], keys.first_key[i]); });
+    }
+  }
+
   // The long way from scores to weights.
   OA_DEVICE void Weigh(unsigned item, uint32_t flags, RunningSoftmax& softmax, float (&scores)[kScores],
                        uint32_t (&weights)[kScores / 2]) {
@@ -166,13 +179,15 @@ class Consumer {
         scoring_.Adjust<T, kSpan / 8>(job_, tile, Row(), keys.first_key[i], scores + i * kSpan / 2);
       }
     }
-    if (flags & Tile::kMasked) {
+    if (flags & Tile::kMasked && !(flags & Tile::kDirty) && HasOnlyBand()) {
+      HideOutsideBand(tile, keys, scores);
+    } else if (flags & Tile::kMasked) {
 #pragma unroll
       for (int i = 0; i < Shape::kSpans; ++i) {
-        HideKeys<kSpan / 8>(0, scores + i * kSpan / 2, [&](int half) {
-          return VisibleBits</*kReaches=*/Shape::kGeneral>(job_, tile, Row() + 8 * half, keys.first_key[i],
-                                                           keys.live[i],
-                                                           [&](int block_row) { return keys.listed[i][block_row]; });
+        HideKeys<kSpan / 8>(scores + i * kSpan / 2, [&](int half) {
+          return LaneBits(
+              VisibleBits</*kReaches=*/Shape::kGeneral>(job_, tile, Row() + 8 * half, keys.first_key[i], keys.live[i],
+                                                        [&](int block_row) { return keys.listed[i][block_row]; }));
         });
       }
     }

@@ -17,101 +17,139 @@ namespace oa::gpu::sm90 {
 template <int kChannels>
 inline constexpr int kResidentGroups = kChannels <= 64 ? 4 : 3;
 
-// `kPlain` only leaves out code: it promises a positive gain, and no cap or bias.
-template <class T, int kChannels, bool kPlain>
+template <class T, int kChannels, Variant kVariant>
 class SmallHeadWarp {
   static constexpr int kScores = kSpan / 2, kSums = kChannels / 2;
   static constexpr int kTailKeys = 16;  // a span with no more than these takes a quarter of the exponentials
+  static constexpr bool kGeneral = kVariant == kAnyOptions, kRelative = kVariant == kRelativeBiasOnly;
   using Pair = VectorOf<T, 2>;
   using Scores = float[kScores];
   using Weights = uint32_t[kScores / 2];
 
  public:
-  OA_DEVICE SmallHeadWarp(const SmallArguments& arguments, Plan& plan, int warp)
+  OA_DEVICE SmallHeadWarp(const SmallArguments& arguments, Plan& plan, Items items, int warp)
       : arguments_(arguments),
         job_(arguments.job),
         p_(job_.problem),
         plan_(plan),
-        ring_(arguments, plan),
+        items_(items),
+        ring_(arguments, plan, items_),
         warp_(warp),
-        scoring_(kPlain ? FragmentScoring::Unadjusted(p_, /*capped=*/false) : FragmentScoring(p_)) {}
+        scoring_(kGeneral ? FragmentScoring(p_) : FragmentScoring::Unadjusted(p_, /*capped=*/false, kRelative)) {}
 
+  // The spans of all items form one stream. Q K^T for a span is issued together with the product of the span before's
+  // weights and V, and the bookkeeping is done while they run.
   OA_DEVICE void Run() {
-    FetchQueries(plan_.items[0]);
+    if (items_.Done()) return;
+    FetchQueries();
     if (warp_ == 0) ring_.Fill(1);  // the first product can start sooner if it has the memory to itself
-#pragma unroll 1
-    for (int i = 0; i < arguments_.items_per_block; ++i) {
-      item_ = plan_.items + i;
-      const Item::Keys keys = item_->keys;
-      const int first_key = Uniform(keys.first), end = Uniform(keys.end);
-      softmax_ = {};
-      has_sums_ = trusts_references_ = false;
-#pragma unroll
-      for (float& sum : sums_) sum = 0;
-      if (first_key < end) {
-        TakeQueries();
-        VisitSpans(first_key, end, {Uniform(keys.clean.begin), Uniform(keys.clean.end)});
-      } else {
-        FetchQueries(item_[1]);
+    Scores scores;
+    Weights weights;
+    if constexpr (kRelative) Bias().Keep(FetchBias(), arguments_.per_gain);
+    TakeItem();
+    Multiply(scores, weights, [&] {
+      CommitProducts();
+      Refill();
+      FetchQueries();
+      BeginItem();
+    });
+    for (;;) {
+      Clear();
+      for (;;) {
+        Weigh(scores, weights);
+        previous_ = stage_;
+        stage_ = ring_.After(stage_);
+        key_ += kSpan;
+        if (key_ == end_) break;
+        Multiply(scores, weights, [&] {
+          MultiplyValues(weights);
+          Refill();
+        });
       }
-      const RowTotals totals(softmax_, scoring_.unit);
-      if (p_.value_bias) AddValueBias(totals);
-      WriteRows<T, /*kWholeOutput=*/true>(job_, Tile(), Row(), totals, item_->faulty, sums_,
-                                          [&](auto& words) { Own().memory.transposer.ToRows(words); });
-      __syncwarp();
+      const Item& ended = *item_;
+      const bool last = items_.Done();
+      if (last) {
+        MultiplyValues(weights);
+        AwaitProducts<0>();
+        Pin(sums_);
+      } else {
+        TakeItem();
+        Multiply(scores, weights, [&] {
+          MultiplyValues(weights);
+          Refill();
+          BeginItem();
+        });
+      }
+      Write(ended);
+      if (last) return;
+      FetchQueries();
     }
   }
 
  private:
-  // Of its two rows, a lane moves every fourth chunk.
-  static constexpr int kPieces = CeilDiv(kChannels, 4 * kChunk);
-  using Pieces = VectorOf<T, kChunk>[2][kPieces];
-
   OA_DEVICE const QueryTile& Tile() const { return item_->tile; }
-  OA_DEVICE Plan::Warp& Own() const { return plan_.warps[warp_]; }
+  OA_DEVICE WarpMemory<kChannels>& Own() const { return reinterpret_cast<WarpMemory<kChannels>*>(&plan_ + 1)[warp_]; }
+  OA_DEVICE RelativeBias& Bias() const { return Own().bias; }
   OA_DEVICE int Row() const { return warp_ * 16 + FragmentRow(); }
 
-  // From `address(row)`. A row that is not real repeats one that is, and there are zeros from `channels` on.
-  template <class Address>
-  OA_DEVICE void FetchPieces(const Item& item, int channels, Address address, Pieces& pieces) const {
-    const int first = threadIdx.x % 4 * kChunk;
+  // Of the next item, if there is one. A row that is not real repeats one that is.
+  OA_DEVICE void FetchQueries() {
+    if (items_.Done()) return;
+    const Item& item = plan_.items[items_.Front()];
+    const int real_rows = item.real_rows, first = item.tile.first_row;
+    Own().rows.Fetch(real_rows > 0 ? p_.head_size : 0, [&, queries = item.queries](int row) {
+      return queries + arguments_.query_steps.Offset(first + Min(warp_ * 16 + row, real_rows - 1), job_.tiling.by_pack);
+    });
+  }
+
+  // What the first products of the next item need.
+  OA_DEVICE void TakeItem() {
+    item_ = plan_.items + items_.Front();
+    items_.Pop();
+    const Item::Keys keys = item_->keys;
+    Own().rows.Take(queries_);
+    if (p_.query_bias) AddQueryBias();
+    key_ = Uniform(keys.first), end_ = Uniform(keys.end);
+  }
+
+  OA_DEVICE void AddQueryBias() {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const T* from = address(item.tile.Row(job_, Min(Row() + 8 * half, item.real_rows - 1))) + first;
+      const int head = Tile().Row(job_, Row() + 8 * half).head;
+      const T* biases = static_cast<const T*>(p_.query_bias) + head * p_.head_size + FragmentColumn();
 #pragma unroll
-      for (int i = 0; i < kPieces; ++i) {
-        pieces[half][i] = FetchChunk</*kWhole=*/true>(from + 4 * kChunk * i, channels - first - 4 * kChunk * i);
+      for (int channel = 0; channel < kChannels; channel += 8) {
+        const Pair bias = channel < p_.head_size ? Pair::Load(biases + channel) : Pair{};
+        queries_[channel / 4 + half] = AddPairs<T>(queries_[channel / 4 + half], bias.words[0]);
       }
     }
   }
 
-  OA_DEVICE void FetchQueries(const Item& item) {
-    const auto address = [&](const TileRow& row) {
-      return static_cast<const T*>(item.queries) + int64_t{row.query} * static_cast<int>(p_.query.token_stride) +
-             row.head * p_.head_size;
-    };
-    FetchPieces(item, item.loads.keys ? p_.head_size : 0, address, fetched_);
+  OA_DEVICE void Clear() {
+    softmax_ = {};
+    trusts_references_ = false;
+#pragma unroll
+    for (float& sum : sums_) sum = 0;
   }
 
-  OA_DEVICE void TakeQueries() {
-    if (const T* bias = static_cast<const T*>(p_.query_bias)) {
-      Pieces biases;
-      FetchPieces(*item_, p_.head_size, [&](const TileRow& row) { return bias + row.head * p_.head_size; }, biases);
-#pragma unroll
-      for (int i = 0; i < 8 * kPieces; ++i) {
-        uint32_t& pair = fetched_[i % 2][i / 8].words[i / 2 % 4];
-        pair = AddPairs<T>(pair, biases[i % 2][i / 8].words[i / 2 % 4]);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 2 * kPieces; ++i) Own().memory.transposer.ToFragments(fetched_[i % 2][i / 2].words);
-#pragma unroll
-    for (int i = 0; i < kChannels / 4; ++i) queries_[i] = fetched_[i % 2][i / 8].words[i / 2 % 4];
+  OA_DEVICE void Write(const Item& item) {
+    const QueryTile& tile = item.tile;
+    const RowTotals totals(softmax_, scoring_.unit);
+    if (p_.value_bias) AddValueBias(tile, totals);
+    FinishRows<T>(job_, tile, Row(), totals, item.faulty, sums_, 0, [&](const auto&, const auto& factors) {
+      Own().rows.Send(
+          tile.rows - warp_ * 16, p_.value_head_size,
+          [&](int i) { return Pack<T>(sums_[2 * i] * factors[i % 2], sums_[2 * i + 1] * factors[i % 2]); },
+          [&, outputs = item.outputs, first = tile.first_row + warp_ * 16](int row) {
+            return outputs + arguments_.output_steps.Offset(first + row, job_.tiling.by_pack);
+          });
+    });
+    __syncwarp();
   }
 
   // Weighted by the row's sum, which it is about to be divided by.
-  OA_DEVICE void AddValueBias(const RowTotals& totals) {
-    const T* biases = static_cast<const T*>(p_.value_bias) + Tile().kv_head * p_.value_head_size + FragmentColumn();
+  OA_DEVICE void AddValueBias(const QueryTile& tile, const RowTotals& totals) {
+    const T* biases = static_cast<const T*>(p_.value_bias) + tile.kv_head * p_.value_head_size + FragmentColumn();
 #pragma unroll
     for (int channel = 0; channel < kChannels; channel += 8) {
       const Pair bias = channel < p_.value_head_size ? Pair::Load(biases + channel) : Pair{};
@@ -120,82 +158,70 @@ class SmallHeadWarp {
     }
   }
 
-  // Of each of the warp's rows, and of all its real ones together.
-  OA_DEVICE void FindReaches() {
-    const KeyRange seen = {Uniform(item_->seen.begin), Uniform(item_->seen.end)};
-    reach_ = {warp_ * 16 < Uniform(item_->real_rows) ? seen : NoKeys(), seen};
+  // Notes the Reach of each of the warp's rows, and returns that of all its real ones together.
+  OA_DEVICE Reach FindReaches() const {
+    const int lane = threadIdx.x % 32;
+    const KeyRange seen = item_->seen;
     if (Uniform(item_->level)) {
-      if (threadIdx.x % 32 < 16) Own().reaches[threadIdx.x % 32] = {seen, seen};
-      return __syncwarp();
+      if (lane < 16) Own().reaches[lane] = {seen, seen};
+      return {warp_ * 16 < item_->real_rows ? seen : NoKeys(), seen};
     }
     const QueryTile& tile = Tile();
-    const TileRow row = tile.Row(job_, warp_ * 16 + threadIdx.x % 16);
+    const TileRow row = tile.Row(job_, warp_ * 16 + lane % 16);
     Reach reach = {NoKeys(), {0, kMaxLength}};
     if (row.real) reach = ReachOf(p_, tile.sequence, tile.entry, row.query);
-    if (threadIdx.x % 32 < 16)
-      Own().reaches[threadIdx.x % 32] = row.real ? reach : Reach{{0, kMaxLength}, {0, kMaxLength}};
-    reach_ = {HullOverWarp(reach.some),
-              {__reduce_max_sync(~0u, reach.all.begin), __reduce_min_sync(~0u, reach.all.end)}};
+    if (lane < 16) Own().reaches[lane] = {row.real ? reach.some : reach.all, reach.all};
+    return {HullOverWarp(reach.some), {__reduce_max_sync(~0u, reach.all.begin), __reduce_min_sync(~0u, reach.all.end)}};
+  }
+
+  OA_DEVICE void BeginItem() {
+    const Reach reach = FindReaches();
     __syncwarp();
+    some_ = Uniform(reach.some);
+    const KeyRange plain = Overlap(Overlap(reach.some, reach.all), item_->keys.clean);
+    plain_ = Uniform(kRelative && item_->scattered ? NoKeys() : plain);
   }
 
   OA_DEVICE void Refill() {
     if (warp_ == 0) ring_.Fill(arguments_.stages - arguments_.slack);
   }
 
-  // Q K^T for a span is issued together with the product of the span before's weights and V. All bookkeeping is done
-  // while some product runs.
-  OA_DEVICE void VisitSpans(int first_key, int end, KeyRange clean) {
-    Scores scores;
-    Weights weights;
-    keeps_bias_ = !kPlain && RelativeBias::MayServe(job_) && Bias().template Begin<T>(job_, Tile(), warp_ * 16);
-    WhileFetchingBias(first_key, [&] {
-      MultiplyKeys(stage_, scores);
-      CommitProducts();
-      Refill();
-      FindReaches();
-    });
-    AwaitProducts<0>();
-    for (int key = first_key;;) {
-      Pin(scores);
-      uint64_t live = kWholeSpan;
-      if (OA_RARELY(key < clean.begin || key + kSpan > clean.end)) live = HideDeadKeys(stage_, key);
-      Weigh(key, live, scores, weights);
-      __syncwarp();  // or the assembler takes the loop for divergent
-      const Stage previous = stage_;
-      stage_ = ring_.After(stage_);
-      key += kSpan;
-      if (key == end) {
-        MultiplyValues(previous, weights);
-        FetchQueries(item_[1]);
-        Refill();
-        return FinishValues(previous, weights);
-      }
-      WhileFetchingBias(key, [&] {
-        MultiplyKeys(stage_, scores);
-        MultiplyValues(previous, weights);
-      });
-      Refill();
-      FinishValues(previous, weights);
+  // Of the span after the current one.
+  OA_DEVICE RelativeBias::Fetched<T> FetchBias() {
+    int key = key_ + kSpan;
+    if (OA_RARELY(key >= end_ && !items_.Done())) {
+      const Item& next = plan_.items[items_.Front()];
+      Bias().template Begin<T>(job_, next.tile, warp_ * 16);
+      key = Uniform(next.keys.first);
     }
+    return Bias().template Fetch<T>(key);
   }
 
-  OA_DEVICE RelativeBias& Bias() const { return Own().memory.bias; }
-
-  template <class Work>
-  OA_DEVICE void WhileFetchingBias(int first_key, Work work) {
-    RelativeBias::Fetched<T> fetched;
-    if (keeps_bias_) fetched = Bias().template Fetch<T>(first_key);
-    work();
-    if (keeps_bias_) Bias().Keep(fetched);
+  // Q K^T for the current span, and whatever `meanwhile` issues.
+  template <class Meanwhile>
+  OA_DEVICE void Multiply(Scores& scores, Weights& weights, Meanwhile meanwhile) {
+    RelativeBias::Fetched<T> bias;
+    if constexpr (kRelative) {
+      bias = FetchBias();
+      Bias().Start(scores);
+    }
+    MultiplyKeys(scores);
+    meanwhile();
+    if constexpr (kRelative) Bias().Keep(bias, arguments_.per_gain);
+    AwaitProducts<0>();
+    Pin(scores);
+    Pin(weights);
+    Pin(sums_);
+    ring_.Release(stage_);
   }
 
-  OA_DEVICE void MultiplyKeys(Stage stage, Scores& scores) {
-    const uint32_t keys = Descriptor(ring_.Keys(stage), 16);
-    plan_.full[stage.slot].Await(stage.use);
+  OA_DEVICE void MultiplyKeys(Scores& scores) {
+    const uint32_t keys = Descriptor(ring_.Keys(stage_), 16);
+    plan_.full[stage_.slot].Await(stage_.use);
     Pin(queries_);
+    if constexpr (kRelative) Pin(scores);
     BeginProducts();
-    MultiplyRegistersByKeys<T, false>(queries_, keys, scores);
+    MultiplyRegistersByKeys<T, kRelative>(queries_, keys, scores);
 #pragma unroll
     for (int channel = 16; channel < kChannels; channel += 16) {
       const int bytes = channel / kPanel * kSpanPanelBytes + channel % kPanel * 2;
@@ -203,8 +229,8 @@ class SmallHeadWarp {
     }
   }
 
-  OA_DEVICE void MultiplyValues(Stage stage, Weights& weights) {
-    const uint32_t values = Descriptor(ring_.Values(stage), kSpanPanelBytes);
+  OA_DEVICE void MultiplyValues(Weights& weights) {
+    const uint32_t values = Descriptor(ring_.Values(previous_), kSpanPanelBytes);
     Pin(weights);
     Pin(sums_);
     BeginProducts();
@@ -215,61 +241,70 @@ class SmallHeadWarp {
     CommitProducts();
   }
 
-  OA_DEVICE void FinishValues(Stage stage, Weights& weights) {
-    AwaitProducts<0>();
-    Pin(weights);
-    Pin(sums_);
-    ring_.Release(stage);
-  }
-
   // Returns the span's live keys. The values of the others, which may be NaN, become zeros.
-  OA_DEVICE uint64_t HideDeadKeys(Stage stage, int first_key) const {
-    uint64_t live = LiveKeys(job_, Tile(), first_key);
-    if (p_.mask.keys && !job_.key_bits) live &= item_->unmasked[first_key / kSpan];
-    if (__any_sync(~0u, (~live & RangeBits({0, p_.cache.rows + Tile().sequence.origin}, first_key)) != 0)) {
-      ClearDeadValues<kSpan, kChannels>(&live, ring_.Values(stage), 1 + warp_ / 4);
+  OA_DEVICE uint64_t HideDeadKeys() const {
+    uint64_t live = LiveKeys(job_, Tile(), key_);
+    if (p_.mask.keys && !job_.key_bits) live &= item_->unmasked[key_ / kSpan];
+    if (__any_sync(~0u, (~live & RangeBits({0, p_.cache.rows + Tile().sequence.origin}, key_)) != 0)) {
+      ClearDeadValues<kSpan, kChannels>(&live, ring_.Values(stage_), 1 + warp_ / 4);
       __syncwarp();
     }
     return live;
   }
 
-  OA_DEVICE void Weigh(int first_key, uint64_t live, Scores& scores, Weights& weights) {
-    if (first_key >= reach_.some.end || first_key + kSpan <= reach_.some.begin) return Put<0>(scores, weights);
-    const bool whole = first_key >= reach_.all.begin && first_key + kSpan <= reach_.all.end;
-    if (!whole && first_key + kTailKeys >= reach_.some.end)
-      return WeighKeys<kTailKeys>(first_key, live, true, scores, weights);
-    WeighKeys<kSpan>(first_key, live, !whole || __any_sync(~0u, live != kWholeSpan), scores, weights);
+  OA_DEVICE void Weigh(Scores& scores, Weights& weights) {
+    const bool masked = !Covers(plain_);
+    uint32_t live = ~0u;
+    if (masked) {
+      if (OA_RARELY(!Covers(Uniform(item_->keys.clean)))) live = (LaneBits(HideDeadKeys()) & 0xffff) * 0x10001;
+      if (OA_RARELY(p_.mask.query_segments && __any_sync(~0u, Own().reaches[threadIdx.x % 16].HasGaps()))) {
+        live &= SeenThroughGaps();
+      }
+      if (kRelative && OA_RARELY(Uniform(item_->scattered))) {
+        RelativeBias::AddScattered<T>(job_, Tile(), Opaque(Row()), key_, arguments_.per_gain, scores);
+      }
+    }
+    if (masked && (key_ >= some_.end || key_ + kSpan <= some_.begin)) {
+      Put<0>(scores, weights);
+    } else if (masked && key_ + kTailKeys >= some_.end) {
+      WeighKeys<kTailKeys>(live, true, scores, weights);
+    } else {
+      WeighKeys<kSpan>(live, masked, scores, weights);
+    }
+    __syncwarp();  // or the assembler takes the loop for divergent
   }
 
-  // Of the span's first keys; the others get no weight.
+  OA_DEVICE bool Covers(KeyRange keys) const { return key_ >= keys.begin && key_ + kSpan <= keys.end; }
+
+  // LaneBits of the upper row and, in the high half, of the lower one, where a segment's keys are not all neighbours.
+  OA_DEVICE uint32_t SeenThroughGaps() const {
+    uint32_t seen = 0;
+#pragma unroll 1
+    for (int half = 0; half < 2; ++half) {
+      const int row = Opaque(FragmentRow()) + 8 * half;
+      const uint64_t keys = ReachBits(job_, Tile(), warp_ * 16 + row, Own().reaches[row], key_, kWholeSpan);
+      seen = seen >> 16 | LaneBits(keys) << 16;
+      __syncwarp();
+    }
+    return seen;
+  }
+
+  // Of the span's first keys; the others get no weight. `live` is as SeenThroughGaps.
   template <int kKeys>
-  OA_DEVICE void WeighKeys(int first_key, uint64_t live, bool masked, Scores& scores, Weights& weights) {
-    if constexpr (!kPlain) {
+  OA_DEVICE void WeighKeys(uint32_t live, bool masked, Scores& scores, Weights& weights) {
+    if constexpr (kGeneral) {
       scoring_.Cap<T>(p_.scoring.Caps(), scores, 0, kKeys / 2);
-      if (keeps_bias_) {
-        Bias().template Add<kKeys / 8>(scoring_.factor, scores);
-      } else if (scoring_.adjusts) {
-        scoring_.Adjust<T, kKeys / 8>(job_, Tile(), Opaque(Row()), first_key, scores);
-      }
+      if (scoring_.adjusts) scoring_.Adjust<T, kKeys / 8>(job_, Tile(), Opaque(Row()), key_, scores);
     }
     if (masked) {
       const int row = Opaque(FragmentRow());
-      uint64_t seen[2] = {live & RangeBits(Own().reaches[row].some, first_key),
-                          live & RangeBits(Own().reaches[row + 8].some, first_key)};
-      if (OA_RARELY(p_.mask.query_segments)) {
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          seen[half] =
-              ReachBits(job_, Tile(), warp_ * 16 + row + 8 * half, Own().reaches[row + 8 * half], first_key, live);
-        }
-      }
-      HideKeys<kKeys / 8>(0, scores, [&](int half) { return seen[half]; });
+      const uint32_t seen[2] = {LaneBits(Own().reaches[row].some, key_), LaneBits(Own().reaches[row + 8].some, key_)};
+      HideKeys<kKeys / 8>(scores, [&](int half) { return live >> 16 * half & seen[half]; });
     }
     const auto put = [&](int i, float even, float odd) { weights[i] = Pack<T>(even, odd); };
     if (kKeys == kSpan && trusts_references_ && softmax_.TryUpdate(scoring_, scores, put)) return;
     softmax_.Update<kKeys / 8>(scoring_, scores);
-    if (has_sums_ && softmax_.Moved()) softmax_.Rescale(sums_);
-    has_sums_ = true;
+    if (softmax_.Moved()) softmax_.Rescale(sums_);
     trusts_references_ = softmax_.HasModerateReferences(scoring_);
     Put<kKeys>(scores, weights);
   }
@@ -284,20 +319,22 @@ class SmallHeadWarp {
   const Job& job_;
   const AttentionProblem& p_;
   Plan& plan_;
+  Items items_;  // after the current one
   Ring<kChannels> ring_;
   const int warp_;
   const FragmentScoring scoring_;
   const Item* item_;
-  Stage stage_ = {};
-  Reach reach_;
-  Pieces fetched_;  // the next item's Q
+  Stage stage_ = {}, previous_;
+  int key_ = 0, end_ = 0;
+  KeyRange some_;   // the keys that some row of the warp may see
+  KeyRange plain_;  // live keys that all its rows see
   uint32_t queries_[kChannels / 4];
   float sums_[kSums];
   RunningSoftmax softmax_;
-  bool has_sums_, trusts_references_, keeps_bias_;
+  bool trusts_references_;
 };
 
-template <class T, int kChannels, bool kPlain>
+template <class T, int kChannels, Variant kVariant>
 __global__ void __launch_bounds__(kResidentGroups<kChannels>* kWarpgroup, 1)
     SmallHeadAttention(const OA_GRID_CONSTANT SmallArguments arguments) {
   const Job& job = arguments.job;
@@ -309,47 +346,56 @@ __global__ void __launch_bounds__(kResidentGroups<kChannels>* kWarpgroup, 1)
     FenceForAsyncReads();
     if (threadIdx.x == 0) PrefetchMaps(arguments);
   }
-  if (blockIdx.x < arguments.blocks) PrefetchFirstItem<T>(arguments, warp);
+  const Share share = arguments.schedule.Of(blockIdx.x);
+  if (share.count) PrefetchFirstItem<T>(arguments, share.first, warp);
   AwaitPreviousKernel();
-  if (OA_RARELY(blockIdx.x == arguments.blocks)) {
+  if (OA_RARELY(share.count == 0)) {
     if (warp == 0) PoisonTokensOfBadEntries<T>(job);
     return;
   }
 #pragma unroll 1
-  for (int i = warp; i <= arguments.items_per_block; i += blockDim.x / 32) {
-    PlanItem<T>(job, blockIdx.x + int64_t{i} * arguments.blocks, plan.items[i]);
+  for (int i = warp; i < share.count; i += blockDim.x / 32) {
+    PlanItem<T, kVariant>(job, share.first + int64_t{i} * arguments.schedule.stride, plan.items[i]);
     __syncwarp();
   }
   __syncthreads();
-  SmallHeadWarp<T, kChannels, kPlain>(arguments, plan, warp).Run();
+  SmallHeadWarp<T, kChannels, kVariant>(arguments, plan, Items(plan, share.count), warp).Run();
 }
 
-// Items of equal length fill the GPU's `slots` a whole number of times. Others need more blocks, to even out.
-inline int CountBlockItems(const Job& job, int64_t slots) {
+// Items of equal length fill the GPU's `slots` a whole number of times. Of others, the last get a block each, so that
+// the GPU evens them out.
+inline Schedule ScheduleItems(const Job& job, int64_t slots) {
   const AttentionProblem& p = job.problem;
+  const int64_t items = job.tiling.Items(), rounds = CeilDiv(items, slots);
   const bool even = !p.Ragged() && !p.mask.reaches && (!p.mask.causal || WidestBand(p, 0) < p.lengths.total / 4);
-  const int64_t per_slot = CeilDiv(job.tiling.Items(), slots);
-  if (even) return static_cast<int>(CeilDiv(per_slot, CeilDiv<int64_t>(per_slot, kMaxBlockItems)));
-  return p.mask.causal && p.lengths.total > 512
-             ? 1
-             : static_cast<int>(Min<int64_t>(CeilDiv<int64_t>(per_slot, 3), kMaxBlockItems));
+  const bool longest_first = p.mask.causal && p.lengths.total > 512;
+  const int64_t singles = even ? 0 : CeilDiv<int64_t>(rounds, longest_first ? 1 : p.lengths.total > 1024 ? 3 : 8);
+  const int64_t waves = Max<int64_t>(CeilDiv<int64_t>(rounds - singles, kMaxBlockItems), 1);
+  const int count = static_cast<int>(Max<int64_t>(even ? CeilDiv(rounds, waves) : (rounds - singles) / waves, 1));
+  const int64_t stride = Min(waves * slots, CeilDiv<int64_t>(items, count));
+  return {count, static_cast<unsigned>(stride),
+          static_cast<unsigned>(stride + Max<int64_t>(items - count * stride, 0))};
 }
 
 template <class T, int kChannels>
 void LaunchSmallHeads(const Job& job, const Queue& queue) {
-  constexpr int kStageBytes = Ring<kChannels>::kStageBytes;
-  const int groups = job.tiling.rows / kGroupRows, fixed = Plan::Bytes(job.tiling.rows) + kSwizzleAlignment;
+  constexpr int kStageBytes = 2 * Ring<kChannels>::kSlotBytes;
+  const int groups = job.tiling.rows / kGroupRows;
+  const int fixed = WarpMemory<kChannels>::End(job.tiling.rows) + kSwizzleAlignment + Ring<kChannels>::kSlotBytes;
   const int share = queue.device.shared.per_multiprocessor / (kResidentGroups<kChannels> / groups) - kReservedPerBlock;
-  const int stages = Min(Max((share - fixed) / kStageBytes, 3), kMaxRingStages);
+  const int stages = Min(Max((share - fixed) / kStageBytes, 2), kMaxRingStages);
   const Scoring& scoring = job.problem.scoring;
   const bool plain = scoring.gain > 0 && !scoring.Caps() && !scoring.bias.data;
-  const int64_t slots = int64_t{queue.device.multiprocessors} * (kResidentGroups<kChannels> / groups);
-  const int items_per_block = CountBlockItems(job, slots);
-  const unsigned blocks = CeilDiv<int64_t>(job.tiling.Items(), items_per_block);
-  const Grid grid = {blocks + job.LeavesStrayTokens(), groups * kWarpgroup,
+  const Schedule schedule =
+      ScheduleItems(job, int64_t{queue.device.multiprocessors} * (kResidentGroups<kChannels> / groups));
+  const Grid grid = {schedule.blocks + job.LeavesStrayTokens(), groups * kWarpgroup,
                      static_cast<size_t>(fixed + stages * kStageBytes)};
-  Launch(plain ? SmallHeadAttention<T, kChannels, true> : SmallHeadAttention<T, kChannels, false>, queue, grid,
-         SmallArguments{MakeArguments(job), blocks, items_per_block, stages, stages > 4});
+  const auto kernel = plain                         ? SmallHeadAttention<T, kChannels, kNoOptions>
+                      : RelativeBias::MayServe(job) ? SmallHeadAttention<T, kChannels, kRelativeBiasOnly>
+                                                    : SmallHeadAttention<T, kChannels, kAnyOptions>;
+  Launch(kernel, queue, grid,
+         SmallArguments{MakeArguments(job), schedule, 1 / scoring.gain, stages, stages > 3,
+                        RowSteps(job.problem.query, job.tiling.pack), RowSteps(job.problem.output, job.tiling.pack)});
 }
 
 template <class T, int kChannels>

@@ -4,7 +4,7 @@
 
 #include "gpu/attention/sm90/relative_bias.h"
 #include "gpu/attention/sm90/tma.h"
-#include "gpu/attention/sm90/transposer.h"
+#include "gpu/attention/sm90/warp_rows.h"
 #include "gpu/common/spans.h"
 
 namespace oa::gpu::sm90 {
@@ -15,11 +15,29 @@ inline constexpr int kSpanPanelBytes = kSpan * kPanelRowBytes;
 
 inline constexpr int kMaxBlockItems = 8;
 
+// A block's work items: `first`, and each next one Schedule::stride further.
+struct Share {
+  unsigned first;
+  int count;
+};
+
+// The first `stride` blocks take `count` items each, and the others one.
+struct Schedule {
+  int count;
+  unsigned stride;
+  unsigned blocks;
+
+  OA_DEVICE Share Of(unsigned block) const {
+    return block < stride ? Share{block, count} : Share{block + (count - 1) * stride, block < blocks};
+  }
+};
+
 struct SmallArguments : Arguments {
-  unsigned blocks;  // block b takes the work items b, b + blocks, ...
-  int items_per_block;
+  Schedule schedule;
+  float per_gain;
   int stages;
   int slack;  // stages that are refilled late, so that no warpgroup waits for another that is a span behind
+  RowSteps query_steps, output_steps;
 };
 
 // In shared memory, whose reads are slow while the tensor cores use it. So what is wanted together lies together.
@@ -27,7 +45,7 @@ struct alignas(16) Item {
   struct alignas(16) Loads {
     CacheSlot first;
     int head;
-    int keys;  // whole spans
+    int keys;  // whole spans; 0 if the item has no rows
   };
   struct alignas(16) Keys {
     int first;
@@ -37,80 +55,98 @@ struct alignas(16) Item {
 
   Loads loads;
   Keys keys;
-  const void* queries;  // of the tile's entry
-  KeyRange seen;        // by every real row, if `level`
+  const char* queries;  // the first row of the tile's column
+  char* outputs;
+  KeyRange seen;  // by every real row, if `level`
   int real_rows;
   bool level;  // all real rows see the same keys
   bool faulty;
+  bool scattered;  // see BiasRow; only for kRelativeBiasOnly
   QueryTile tile;
   uint64_t unmasked[kMaxUnpackedSpans];  // if there is a key_mask but no Job::key_bits
 };
 
-// A warp's own shared memory. It keeps a bias only between taking Q and writing its rows.
-union WarpMemory {
-  Transposer transposer;
-  RelativeBias bias;
-};
-
-// In shared memory, before the ring.
-struct Plan {
-  struct Warp {
-    Reach reaches[16];  // of its rows in the current item
-    WarpMemory memory;
-  };
-
+// In shared memory, before the warps' own and the ring.
+struct alignas(16) Plan {
   Barrier full[kMaxRingStages];
   Barrier empty[kMaxRingStages];
-  Item items[kMaxBlockItems + 1];  // an empty one follows the last
-  Warp warps[1];
-
-  static OA_SHARED int Bytes(int rows) { return sizeof(Plan) + (rows / 16 - 1) * sizeof(Warp); }
+  Item items[kMaxBlockItems];
 };
 
+template <int kChannels>
+struct WarpMemory {
+  Reach reaches[16];  // of its rows in the current item
+  WarpRows<kChannels> rows;
+  RelativeBias bias;
+
+  static OA_SHARED int End(int rows) { return sizeof(Plan) + rows / 16 * sizeof(WarpMemory); }
+};
+
+// The values of a span are used one step later than its keys, so they have one more slot.
 struct Stage {
   int slot;
   unsigned use;
+  int value_slot;
 };
 
 // The same value, which all lanes have. Now the compiler knows it too, and keeps what follows in uniform registers.
 OA_DEVICE int Uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
+OA_DEVICE KeyRange Uniform(KeyRange keys) { return {Uniform(keys.begin), Uniform(keys.end)}; }
+
 OA_DEVICE KeyRange HullOverWarp(KeyRange keys) {
   return {__reduce_min_sync(~0u, keys.begin), __reduce_max_sync(~0u, keys.end)};
 }
 
+// The block's items that have rows, in order.
+class Items {
+ public:
+  OA_DEVICE Items(const Plan& plan, int count) {
+    const int lane = threadIdx.x % 32;
+    left_ = Ballot(lane < count && plan.items[lane].loads.keys);
+  }
+
+  OA_DEVICE bool Done() const { return !left_; }
+  OA_DEVICE int Front() const { return __ffs(left_) - 1; }
+  OA_DEVICE void Pop() { left_ &= left_ - 1; }
+
+ private:
+  uint32_t left_;
+};
+
+// A stage is released once its keys have been used, together with the values of the stage before.
 template <int kChannels>
 class Ring {
   static constexpr int kPanels = CeilDiv(kChannels, kPanel);
 
  public:
-  static constexpr int kStageBytes = 2 * kPanels * kSpanPanelBytes;
+  static constexpr int kSlotBytes = kPanels * kSpanPanelBytes;
 
-  OA_DEVICE Ring(const SmallArguments& arguments, Plan& plan)
+  OA_DEVICE Ring(const SmallArguments& arguments, Plan& plan, Items items)
       : arguments_(arguments),
         plan_(plan),
-        memory_(AlignShared(SharedMemory() + Plan::Bytes(arguments.job.tiling.rows), kSwizzleAlignment)) {}
+        memory_(AlignShared(SharedMemory() + WarpMemory<kChannels>::End(arguments.job.tiling.rows), kSwizzleAlignment)),
+        items_(items) {}
 
-  OA_DEVICE char* Keys(Stage stage) const { return memory_ + stage.slot * kStageBytes; }
-  OA_DEVICE char* Values(Stage stage) const { return Keys(stage) + kStageBytes / 2; }
+  OA_DEVICE char* Keys(Stage stage) const { return memory_ + (2 * stage.slot + 1) * kSlotBytes; }
+  OA_DEVICE char* Values(Stage stage) const { return memory_ + 2 * stage.value_slot * kSlotBytes; }
 
   OA_DEVICE Stage After(Stage stage) const {
-    return stage.slot + 1 == arguments_.stages ? Stage{0, stage.use + 1} : Stage{stage.slot + 1, stage.use};
+    const bool wraps = stage.slot + 1 == arguments_.stages;
+    return {wraps ? 0 : stage.slot + 1, stage.use + wraps,
+            stage.value_slot == arguments_.stages ? 0 : stage.value_slot + 1};
   }
 
   // Asks for the spans of the block's items, in order, until `in_flight` stages that this warp has yet to release
   // hold one. For the block's first warp.
   OA_DEVICE void Fill(int in_flight) {
-    while (held_ < in_flight && item_ < arguments_.items_per_block) {
-      const Item::Loads loads = plan_.items[item_].loads;
-      const int keys = Uniform(loads.keys);
-      if (keys > 0) {
-        Load({Uniform(loads.first.block), Uniform(loads.first.row) + offset_}, Uniform(loads.head));
-        ++held_;
-        next_ = After(next_);
-      }
+    while (held_ < in_flight && !items_.Done()) {
+      const Item::Loads loads = plan_.items[items_.Front()].loads;
+      Load({Uniform(loads.first.block), Uniform(loads.first.row) + offset_}, Uniform(loads.head));
+      ++held_;
+      next_ = After(next_);
       offset_ += kSpan;
-      if (offset_ >= keys) offset_ = 0, ++item_;
+      if (offset_ == Uniform(loads.keys)) offset_ = 0, items_.Pop();
     }
   }
 
@@ -125,7 +161,7 @@ class Ring {
     __syncwarp();
     if (IsElected()) {
       Barrier& full = plan_.full[next_.slot];
-      full.ArriveExpecting(kStageBytes);
+      full.ArriveExpecting(2 * kSlotBytes);
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         LoadBox(arguments_.keys, panel, head, slot, Keys(next_) + panel * kSpanPanelBytes, full);
@@ -138,18 +174,19 @@ class Ring {
   const SmallArguments& arguments_;
   Plan& plan_;
   char* const memory_;
+  Items items_;
   Stage next_ = {};
-  int item_ = 0, offset_ = 0;  // of the next span to ask for
+  int offset_ = 0;  // of the next span to ask for, in the first of `items_`
   int held_ = 0;
 };
 
 // Gets memory going before the lengths may be read, on a guess that the item has all its rows and starts at key 0.
 template <class T>
-OA_DEVICE void PrefetchFirstItem(const SmallArguments& arguments, int warp) {
+OA_DEVICE void PrefetchFirstItem(const SmallArguments& arguments, int index, int warp) {
   const Job& job = arguments.job;
   const AttentionProblem& p = job.problem;
   if (job.Ragged() || job.tiling.pack > 1 || p.mask.window >= 0) return;
-  const ItemPlace place = PlaceItem(job.tiling, blockIdx.x);
+  const ItemPlace place = PlaceItem(job.tiling, index);
   const int query = place.index * job.tiling.rows + threadIdx.x / 2;
   const T* row = static_cast<const T*>(p.query.data) + p.query.Offset(place.entry, query, place.first_head);
   if (query < p.query_length) PrefetchToL2(row + threadIdx.x % 2 * (p.head_size - 1));
@@ -186,12 +223,12 @@ OA_DEVICE bool ApplyKeyMask(const Job& job, const QueryTile& tile, int& first, i
 }
 
 // For one whole warp.
-template <class T>
+template <class T, Variant kVariant>
 OA_DEVICE void PlanItem(const Job& job, int64_t index, Item& item) {
   const AttentionProblem& p = job.problem;
   QueryTile tile = {};
   if (index < job.tiling.Items()) tile = FindTile</*kWholeWave=*/true>(job, PlaceItem(job.tiling, index));
-  const int real_rows = Min(tile.rows, (tile.last_query + 1) * job.tiling.pack - tile.first_row);
+  const int real_rows = tile.RealRows(job);
   bool faulty = tile.sequence.fault != SequenceFault::kNone;
   Reach reach = {};
   Item::Keys keys = {};
@@ -201,6 +238,8 @@ OA_DEVICE void PlanItem(const Job& job, int64_t index, Item& item) {
     const int shift = p.mask.keys ? 0 : reach.some.begin % kSpan & -2;
     int first = reach.some.begin / kSpan, end = CeilDiv(Max(reach.some.end - shift, 0), kSpan);
     keys.clean = {FirstNeededKey(p, tile.sequence), tile.sequence.keys};
+    // Rows past the end of the cache arrive as zeros.
+    if (tile.sequence.keys - tile.sequence.origin == p.cache.rows && !p.mask.keys) keys.clean.end = INT_MAX;
     if (p.mask.keys && first < end) faulty |= ApplyKeyMask(job, tile, first, end, keys.clean, item.unmasked);
     if (OA_RARELY(job.tiling.splits > 1)) {
       const int share = (Max(end - first, 0) + job.tiling.splits - 1) / job.tiling.by_splits;
@@ -212,12 +251,20 @@ OA_DEVICE void PlanItem(const Job& job, int64_t index, Item& item) {
   }
   if (threadIdx.x % 32 != 0) return;
   item.loads = {{tile.entry, keys.first - tile.sequence.origin}, tile.kv_head, keys.end - keys.first};
+  if (keys.end == keys.first) {
+    // It takes a span of zeros from outside the cache, and sees none of them.
+    item.loads = {{-1, 0}, 0, tile.rows > 0 ? kSpan : 0};
+    keys = {0, kSpan, {0, kSpan}};
+    reach = {NoKeys(), NoKeys()};
+  }
   item.keys = keys;
-  item.queries = tile.Query<T>(p, {});
+  item.queries = reinterpret_cast<const char*>(tile.Query<T>(p, {0, tile.first_head}));
+  item.outputs = reinterpret_cast<char*>(tile.Output<T>(p, {0, tile.first_head}));
   item.seen = reach.all;
   item.real_rows = real_rows;
   item.level = !reach.HasGaps();
   item.faulty = faulty;
+  item.scattered = kVariant == kRelativeBiasOnly && real_rows > 0 && tile.Bias(p, {tile.first_query}).scattered;
   item.tile = tile;
 }
 

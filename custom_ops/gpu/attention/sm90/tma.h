@@ -18,9 +18,9 @@ struct Arguments {
   int box_rows;
 };
 
-// The kernel for large heads is compiled for each of these. A softcap's branches in the main loop would cost every
+// Each kernel is compiled for three of these. A softcap's branches in the main loop would cost every
 // other call up to 5%, and the code for all options 10%, as it outgrows the instruction cache (H200).
-enum Variant { kNoOptions, kCappedOnly, kAnyOptions };
+enum Variant { kNoOptions, kCappedOnly, kRelativeBiasOnly, kAnyOptions };
 
 Arguments MakeArguments(const Job& job);
 

@@ -1,8 +1,8 @@
-// Trades four words of a fragment, from four neighbouring tiles, for 16 contiguous bytes of the same row, or back.
+// Trades four words of a fragment, from four neighbouring tiles, for 16 contiguous bytes of the same row.
 // Through shared memory that takes two instructions, where TransposeInQuad takes sixteen.
 #pragma once
 
-#include "gpu/attention/nvidia/async_copy.h"
+#include "gpu/attention/nvidia/matrices.h"
 
 namespace oa::gpu::sm90 {
 
@@ -10,22 +10,10 @@ namespace oa::gpu::sm90 {
 class alignas(16) Transposer {
  public:
   OA_DEVICE void ToRows(uint32_t (&words)[4]) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(SharedAddress(OfMatrix())),
-                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-                 : "memory");
+    StoreMatrices(SharedAddress(OfMatrix()), words);
     __syncwarp();
     const uint4 piece = *OfRow();
     words[0] = piece.x, words[1] = piece.y, words[2] = piece.z, words[3] = piece.w;
-    __syncwarp();
-  }
-
-  OA_DEVICE void ToFragments(uint32_t (&words)[4]) {
-    *OfRow() = {words[0], words[1], words[2], words[3]};
-    __syncwarp();
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "r"(SharedAddress(OfMatrix()))
-                 : "memory");
     __syncwarp();
   }
 
