@@ -6,12 +6,14 @@
 namespace oa {
 namespace {
 
-enum Input { kInput, kResidual, kBias, kWeight, kShift };
+enum Input { kInput, kResidual, kBias, kWeight, kShift, kOutputLike };
 enum Output { kOutput, kSum };
 
 // It may lack leading axes of the input, or have 1 there.
 void CheckResidual(const Tensor& residual, const Tensor& input) {
-  ExpectType(residual, {input.type});
+  if (residual.type != input.type && residual.type != DataType::kFloat32) {
+    Reject("residual must have the type of input, ", input.type, ", or float32, but has ", residual.type);
+  }
   const int64_t *first = residual.shape.dims, *end = first + residual.shape.rank;
   while (first + 1 < end && *first == 1) ++first;
   const int rank = input.shape.rank;
@@ -32,14 +34,22 @@ class AddNorm final : public Operator {
   void Run(Call& call) const override {
     const Tensor input = call.Input(kInput);
     NormProblem p;
-    p.type = input.type;
+    p.type = p.input_type = p.output_type = input.type;
     p.channels = ChannelsOf(input);
     p.rows = RowsOf(input);
     p.input = input.data;
     if (const Tensor residual = call.Input(kResidual)) {
       CheckResidual(residual, input);
+      p.type = residual.type;
       p.residual = residual.data;
       p.residual_rows = RowsOf(residual);
+    }
+    if (const Tensor like = call.Input(kOutputLike)) {
+      if (like.type != p.type && p.type != DataType::kFloat32) {
+        Reject("output_like must have the type of input, ", p.type, ", unless residual is float32, but has ",
+               like.type);
+      }
+      p.output_type = like.type;
     }
     p.bias = ReadPerChannel(call.Input(kBias), p.type, p.channels);
     p.weight = ReadPerChannel(call.Input(kWeight), p.type, p.channels);
@@ -62,8 +72,13 @@ class AddNorm final : public Operator {
 const OperatorSchema& AddNormSchema() {
   using Kind = Slot::Kind;
   static const OperatorSchema schema = {"AddNorm",
-                                        {{"input", Kind::kData, true}, {"residual"}, {"bias"}, {"weight"}, {"shift"}},
-                                        {{"output", Kind::kData, true}, {"sum", Kind::kData}},
+                                        {{"input", Kind::kData, true},
+                                         {"residual", Kind::kSum},
+                                         {"bias"},
+                                         {"weight"},
+                                         {"shift"},
+                                         {"output_like", Kind::kResult}},
+                                        {{"output", Kind::kResult, true}, {"sum", Kind::kSum}},
                                         {"epsilon", "rms", "weight_offset"},
                                         /*quantised_cache=*/false,
                                         Create<AddNorm>,

@@ -64,10 +64,12 @@ class Operator {
 
 struct Slot {
   enum class Kind {
-    kData,   // has the node's data type
-    kCache,  // has the node's cache type
-    kOther,  // its type is checked on each call
-    kHost,   // likewise, and stays in host memory
+    kData,    // has the node's data type
+    kCache,   // has the node's cache type
+    kSum,     // has the type of the node's residual stream
+    kResult,  // has the type that the node gives its result
+    kOther,   // its type is checked on each call
+    kHost,    // likewise, and stays in host memory
   };
   const char* name;
   Kind kind = Kind::kOther;

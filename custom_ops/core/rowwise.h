@@ -5,9 +5,13 @@
 
 namespace oa {
 
-// All tensors have the data type, and contiguous rows. Any pointer but `input` and `output` may be null.
+// Rows are contiguous. Any pointer but `input` and `output` may be null.
 struct NormProblem {
-  DataType type = DataType::kFloat32;
+  bool IsMixed() const { return input_type != type || output_type != type; }
+
+  DataType type = DataType::kFloat32;  // of all other tensors; float32 if the types are mixed
+  DataType input_type = DataType::kFloat32;
+  DataType output_type = DataType::kFloat32;
   int64_t rows = 0;
   int channels = 0;
   const void* input = nullptr;

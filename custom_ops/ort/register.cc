@@ -1,4 +1,5 @@
-// The library's entry point: registers every operator for each provider and each pair of data and cache type.
+// The library's entry point: registers every operator for each provider and each combination of types.
+#include <algorithm>
 #include <cstdio>
 #include <deque>
 #include <map>
@@ -13,13 +14,17 @@ namespace {
 
 constexpr char kRegisteredKey[] = "ort_attention.registered";
 
-// Only input 0, the caches and the outputs are typed. ONNX Runtime infers the outputs' types from the first
-// registration that matches, so a node with no past needs cache = data to come first. Shape inference is left
-// out: it crashes 1.20 when an input is skipped.
+using Kind = Slot::Kind;
+using SlotTypes = std::map<Kind, DataType>;
+
+constexpr DataType kDataTypes[] = {DataType::kFloat32, DataType::kFloat16, DataType::kBFloat16};
+
+// Only the outputs, and the inputs that give them their types, are typed. Shape inference is left out: it crashes 1.20
+// when an input is skipped.
 struct CustomOp : OrtCustomOp {
-  CustomOp(const OperatorSchema& schema, const Provider& provider, DataType data, DataType cache,
+  CustomOp(const OperatorSchema& schema, const Provider& provider, const SlotTypes& types,
            const SessionEntries& entries)
-      : OrtCustomOp{}, schema(schema), provider(provider), entries(entries), data(data), cache(cache) {
+      : OrtCustomOp{}, schema(schema), provider(provider), entries(entries), types(types) {
     version = kApiVersion;
     GetName = [](const OrtCustomOp* op) { return Of(op).schema.name; };
     GetExecutionProviderType = [](const OrtCustomOp* op) { return Of(op).provider.name; };
@@ -31,7 +36,7 @@ struct CustomOp : OrtCustomOp {
     GetInputCharacteristic = [](const OrtCustomOp* op, size_t i) { return Need(Of(op).schema.inputs[i]); };
     GetOutputCharacteristic = [](const OrtCustomOp* op, size_t i) { return Need(Of(op).schema.outputs[i]); };
     GetInputMemoryType = [](const OrtCustomOp* op, size_t i) {
-      return Of(op).schema.inputs[i].kind == Slot::Kind::kHost ? OrtMemTypeCPUInput : OrtMemTypeDefault;
+      return Of(op).schema.inputs[i].kind == Kind::kHost ? OrtMemTypeCPUInput : OrtMemTypeDefault;
     };
     CreateKernelV2 = [](const OrtCustomOp* op, const OrtApi* api, const OrtKernelInfo* info, void** kernel) {
       const CustomOp& self = Of(op);
@@ -59,16 +64,45 @@ struct CustomOp : OrtCustomOp {
   }
 
   ONNXTensorElementDataType TypeOf(const Slot& slot) const {
-    if (slot.kind == Slot::Kind::kData) return static_cast<ONNXTensorElementDataType>(data);
-    if (slot.kind == Slot::Kind::kCache) return static_cast<ONNXTensorElementDataType>(cache);
-    return ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
+    const auto found = types.find(slot.kind);
+    if (found == types.end()) return ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
+    return static_cast<ONNXTensorElementDataType>(found->second);
   }
 
   const OperatorSchema& schema;
   const Provider& provider;
   const SessionEntries& entries;
-  DataType data, cache;
+  SlotTypes types;
 };
+
+// ONNX Runtime infers the outputs' types from the first registration that matches, and an absent input matches any.
+// So the data type, which it then stands for, comes first.
+std::vector<DataType> TypesOf(Kind kind, const OperatorSchema& schema, DataType data) {
+  std::vector<DataType> types = {data};
+  const auto is_of_kind = [&](const Slot& slot) { return slot.kind == kind; };
+  if (kind == Kind::kCache && schema.quantised_cache) {
+    types.insert(types.end(), {DataType::kInt8, DataType::kUInt8, DataType::kFloat8, DataType::kFloat8Fnuz});
+  } else if (kind != Kind::kCache && std::any_of(schema.inputs.begin(), schema.inputs.end(), is_of_kind)) {
+    for (DataType type : kDataTypes) {
+      if (type != data) types.push_back(type);
+    }
+  }
+  return types;
+}
+
+std::vector<SlotTypes> ListTypes(const OperatorSchema& schema) {
+  std::vector<SlotTypes> list;
+  for (DataType data : kDataTypes) {
+    for (DataType cache : TypesOf(Kind::kCache, schema, data)) {
+      for (DataType sum : TypesOf(Kind::kSum, schema, data)) {
+        for (DataType result : TypesOf(Kind::kResult, schema, data)) {
+          list.push_back({{Kind::kData, data}, {Kind::kCache, cache}, {Kind::kSum, sum}, {Kind::kResult, result}});
+        }
+      }
+    }
+  }
+  return list;
+}
 
 std::deque<CustomOp> ListOps(const SessionEntries& entries) {
   std::vector<const Provider*> providers = {&kCpuProvider};
@@ -81,13 +115,7 @@ std::deque<CustomOp> ListOps(const SessionEntries& entries) {
   std::deque<CustomOp> ops;
   for (const Provider* provider : providers) {
     for (const OperatorSchema* schema : AllSchemas()) {
-      for (DataType data : {DataType::kFloat32, DataType::kFloat16, DataType::kBFloat16}) {
-        ops.emplace_back(*schema, *provider, data, data, entries);
-        if (!schema->quantised_cache) continue;
-        for (DataType cache : {DataType::kInt8, DataType::kUInt8, DataType::kFloat8, DataType::kFloat8Fnuz}) {
-          ops.emplace_back(*schema, *provider, data, cache, entries);
-        }
-      }
+      for (const SlotTypes& types : ListTypes(*schema)) ops.emplace_back(*schema, *provider, types, entries);
     }
   }
   return ops;

@@ -82,7 +82,8 @@ def varlen_attention(query: Tensor, **arguments: Any) -> Tensor:
 
 def add_norm(input: Tensor, **arguments: Any) -> tuple[Tensor, ...]:
     """Returns `output` and `sum`."""
-    return _call("AddNorm", {"input": input, **arguments}, [(input.shape, input.dtype)] * 2)
+    likes = [input if (like := arguments.get(name)) is None else like for name in ("output_like", "residual")]
+    return _call("AddNorm", {"input": input, **arguments}, [(input.shape, like.dtype) for like in likes])
 
 
 def bias_activation(input: Tensor, **arguments: Any) -> Tensor:

@@ -48,6 +48,14 @@ def typed(name, dtype):
     return lambda call: call.with_inputs(**{name: call.inputs[name].astype(dtype)})
 
 
+def norm_types(dtype, **others):
+    def spoil(call):
+        inputs = call.inputs | {"output_like": np.zeros(())}
+        return call.with_inputs(**{name: array.astype(others.get(name, dtype)) for name, array in inputs.items()})
+
+    return spoil
+
+
 def without(*names):
     return lambda call: call.with_inputs(**dict.fromkeys(names))
 
@@ -187,6 +195,9 @@ REFUSED = {
     "varlen_relative_bias_width": _shape(VARLEN, "relative_bias", 4, 18),
     "norm_scalar": _shape(NORM, "input"),
     "norm_residual_rows": _shape(NORM, "residual", 2, 1, 24),
+    "norm_narrow_residual": Bad(NORM, norm_types(np.float32, residual=np.float16), "residual|type of input|float16"),
+    "norm_wide_output": Bad(NORM, norm_types(np.float16, output_like=np.float32), "output_like|float16|float32"),
+    "norm_narrow_vectors": Bad(NORM, norm_types(np.float16, residual=np.float32), "bias|type float32|float16"),
     "norm_weight_width": _shape(NORM, "weight", 23),
     "norm_epsilon": Bad(NORM, attributes(epsilon=-1.0), "epsilon|negative|-1"),
     "unknown_activation": Bad(GATED, attributes(activation="mish"), "activation|gelu|mish"),

@@ -32,7 +32,7 @@ INPUTS = {
         *("cos_cache", "sin_cache", "attention_bias", "head_sink", "q_norm_weight", "k_norm_weight", "key_mask"),
         *("key_starts", "key_ends", "query_segments", "key_segments", "relative_bias", "qkv_bias"),
     ),
-    NORM: ("input", "residual", "bias", "weight", "shift"),
+    NORM: ("input", "residual", "bias", "weight", "shift", "output_like"),
     ACTIVATION: ("input", "bias", "up"),
 }
 OUTPUTS = {
@@ -53,6 +53,7 @@ CACHE_INPUT = {
     "key_cache_out": "key_cache",
     "value_cache_out": "value_cache",
 }
+TYPED_BY = CACHE_INPUT | {"output": "output_like", "sum": "residual"}  # an output has the type of this input, if given
 
 
 def onnx_type(dtype):
@@ -92,8 +93,8 @@ class Call:
         return self.inputs[INPUTS[self.op][0]].dtype
 
     def output_type(self, name):
-        cache = self.inputs.get(CACHE_INPUT.get(name))
-        return self.dtype if cache is None else cache.dtype
+        like = self.inputs.get(TYPED_BY.get(name))
+        return self.dtype if like is None else like.dtype
 
     def with_inputs(self, **changes):
         """A copy with these inputs replaced; None removes one."""

@@ -279,6 +279,21 @@ ROWWISE_CASES = [
     Norm("norm_of_no_rows", shape=(1, 0, 64)),
     *(Norm(f"norm_of_{n}", shape=(3, n), returns_sum=n > 99) for n in (1, 7, 40, 333, 2056, 8200, 16_384, 40_000)),
     *(
+        Norm(f"{name}_narrow_{narrow.replace(' ', '_and_')}", narrow=narrow, **options)
+        for narrow in ("input", "output", "input output")
+        for name, options in {
+            "layer_norm": {},
+            "misaligned": {"misaligned": True, "returns_sum": True, "smoke": True},
+            "sum_beyond_float16": {"shape": (3, 1024), "rms": True, "residual_deviation": 1e5, "returns_sum": True},
+            "shared_residual": {"shape": (2, 3, 333), "residual": (3, 333)},
+            "many_rows": {"shape": (1100, 1000), "returns_sum": True},
+            "three_chunks": {"shape": (2, 8200)},
+            "four_chunks": {"shape": (2, 16_384), "returns_sum": True},
+            "long_rows_beyond_float16": {"shape": (2, 20_001), "residual_deviation": 1e5},
+        }.items()
+    ),
+    Norm("no_residual_narrow_output", residual=None, narrow="output"),
+    *(
         Activation(name, activation=name, smoke=name == "gelu")
         for name in ("gelu", "gelu_tanh", "silu", "relu", "identity")
     ),

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from tests.ops.call import ACTIVATION, NORM, OUTPUTS, Call
 from tests.ops.inputs import Case, Draw
 
@@ -15,12 +17,18 @@ class Norm(Case):
     rms: bool = False
     weight_offset: float | None = None
     returns_sum: bool = False
+    narrow: str | None = None  # which of "input output" have the tested type; everything else is then float32
+    residual_deviation: float = 1.0
 
     def call(self, dtype):
-        draw = Draw(self.name, dtype)
+        draw = Draw(self.name, np.dtype(np.float32) if self.narrow else dtype)
         inputs = {"input": draw.normal(*self.shape, mean=self.mean)}
+        if self.narrow:
+            first, result = (dtype if name in self.narrow else np.float32 for name in ("input", "output"))
+            inputs["input"] = inputs["input"].astype(first)
+            inputs |= {"output_like": np.zeros((), result)} if first != result or dtype == np.float32 else {}
         if self.residual is not None:
-            inputs["residual"] = draw.normal(*(self.residual or self.shape))
+            inputs["residual"] = draw.normal(*(self.residual or self.shape), deviation=self.residual_deviation)
         inputs |= {name: draw.normal(self.shape[-1]) for name in self.per_channel.split()}
         call = Call(NORM, inputs, {}, OUTPUTS[NORM][: 1 + self.returns_sum], False, self.misaligned)
         return call.with_attributes(epsilon=0.125, rms=int(self.rms), weight_offset=self.weight_offset)

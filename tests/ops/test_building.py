@@ -35,6 +35,7 @@ CASES = [
     replace(STEP, name="masks", ranges="chunks", segments="runs", bias="relative"),
     Varlen("varlen", new=9, real=(4, 6), padding="holes", left=3),
     Norm("norm", returns_sum=True),
+    Norm("mixed_norm", returns_sum=True, narrow="output"),
     Activation("activation", gated=1),
 ]
 

@@ -34,6 +34,8 @@ PRECISIONS = (FP32, TF32, FP16, BF16)
 
 
 def _bounds(expected, precision, dtype):
+    if dtype == FP32.dtype != precision.dtype:  # a float32 output of a 16-bit node
+        precision = FP32
     factor = precision.products if expected.uses_products else precision.elementwise
     slack = np.nan_to_num(expected.magnitude, posinf=np.inf) * factor + precision.floor * (expected.magnitude > 0)
     if dtype in codes.RANGE:

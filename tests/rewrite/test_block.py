@@ -7,8 +7,10 @@ import onnx_ir as ir
 import pytest
 
 import ort_attention
+from ort_attention.analysis.facts import Facts
 from ort_attention.files.load import load_model
 from ort_attention.files.tensors import JoinedTensor
+from tests.padding.encoder import Encoder, packed_layers
 from tests.rewrite.compare import STEPS, check_decoder, check_on, decoder_feeds, open_session, operators, rewritten, run
 from tests.rewrite.graphs import FLOAT, INT64, Decoder, Graph
 from tests.rewrite.test_spellings import cut_by_group, packed
@@ -309,13 +311,56 @@ def _in_memory(path):
     return model
 
 
-def test_a_float32_stream_whose_norms_give_float16():
-    def normalise(g, x):
-        return g.Mul(g.vector().astype(np.float16), g.Cast(g.rms(x), to=FLOAT16))
+def in_float16(bias):
+    """A product between two casts, with a bias of that type."""
 
     def linear(g, x, rows, columns):
-        return g.Cast(g.MatMul(g.Cast(x, to=FLOAT16), g.weight(rows, columns).astype(np.float16)), to=FLOAT)
+        y = g.MatMul(g.Cast(x, to=FLOAT16), g.weight(rows, columns).astype(np.float16))
+        y = g.Cast(g.Add(y, g.weight(columns).astype(bias)) if bias == np.float16 else y, to=FLOAT)
+        return g.Add(y, g.weight(columns)) if bias == np.float32 else y
 
-    fused, _ = check_decoder(Transformer(normalise=normalise, linear=linear).model(), STEPS[1:], 5e-3, padded=False)
+    return linear
+
+
+NARROWING_NORMS = {
+    "weight_in_float16": lambda g, x: g.Mul(g.vector().astype(np.float16), g.Cast(g.rms(x), to=FLOAT16)),
+    "weight_in_float32": lambda g, x: g.Cast(NORMS["layer_norm"](g, x), to=FLOAT16),
+}
+
+
+def norm_types(model):
+    """Of each norm's input and output."""
+    facts = Facts(model.graph)
+    norms = [node for node in model.graph if node.op_type == "AddNorm"]
+    return [(facts[node.inputs[0]].dtype, facts[node.outputs[0]].dtype) for node in norms]
+
+
+@pytest.mark.parametrize("bias", [None, np.float16, np.float32])
+@pytest.mark.parametrize("name", NARROWING_NORMS)
+def test_a_float32_stream_meets_float16_products_with_no_cast(name, bias):
+    model = Transformer(normalise=NARROWING_NORMS[name], linear=in_float16(bias)).model()
+    fused, _ = check_decoder(model, STEPS[1:], 5e-3, padded=False)
+    assert norm_types(fused) == [(FLOAT, FLOAT16)] + [(FLOAT16, FLOAT16)] * 3
     norms = [node for node in fused.graph if node.op_type == "AddNorm"]
-    assert [(node.outputs[0].dtype, len(node.inputs) > 3) for node in norms] == [(FLOAT, True)] * 4
+    assert {node.inputs[0].producer().op_type for node in norms[1:]} == {"MatMul"}
+    assert {reader.op_type for node in norms for reader in node.outputs[0].consumers()} == {"MatMul"}
+
+
+def test_a_norm_that_is_also_the_residual_stays_in_float32():
+    def block(g, x):
+        x = g.normalise(g.Add(x, g.linear(g.attend(*g.project(x)), 32, g.hidden)))
+        return g.normalise(g.Add(g.linear(g.gate(x), g.inner, g.hidden), x))
+
+    fused, _ = check_decoder(Transformer(block=block, linear=in_float16(None)).model(), STEPS[1:], 5e-3, padded=False)
+    assert norm_types(fused) == [(FLOAT16, FLOAT)] * 4
+
+
+@pytest.mark.parametrize("head", [lambda g, x: x, lambda g, x: g.Gather(x, 0, axis=1)], ids=["tokens", "first_token"])
+def test_a_norm_of_mixed_types_can_skip_padding(head):
+    def between(g, x):
+        total = g.Add(in_float16(np.float16)(g, x, 16, 16), x)
+        return g.Add(in_float16(None)(g, g.Cast(g.rms(total), to=FLOAT16), 16, 16), total)
+
+    model = Encoder(between=between, head=head).model()
+    assert norm_types(rewritten(model)[0]) == [(FLOAT16, FLOAT16)]
+    assert packed_layers(model, tolerance=5e-3, skip_padding=True)[0] == 2

@@ -1,6 +1,8 @@
 // AddNorm and BiasActivation. A row is read from memory once, and its further passes stay in L1.
 #include "core/rowwise.h"
 
+#include <type_traits>
+
 #include "cpu/kernels/exports.h"
 #include "cpu/kernels/rows.h"
 #include "cpu/parallel.h"
@@ -33,33 +35,41 @@ OA_INLINE float SumOverRow(int channels, Term term) {
 
 OA_INLINE Vec FirstLanes(Vec x, int count) { return count >= kLanes ? x : LoadFewBytes(&x, sizeof(float) * count); }
 
-template <class F>
+template <class F, class In = F, class Out = F>
 void NormaliseRows(const NormProblem& problem, int64_t first, int64_t end) {
   const NormProblem p = problem;  // a copy is not read again after each store
   for (int64_t row = first; row < end; ++row) {
-    const char* input = ElementAt(p.input, p.type, row * p.channels);
+    const char* input = ElementAt(p.input, p.input_type, row * p.channels);
     const void* residual = Advance(p.residual, p.type, row % p.residual_rows * p.channels);
-    char* output = ElementAt(p.output, p.type, row * p.channels);
+    char* output = ElementAt(p.output, p.output_type, row * p.channels);
     char* sum = p.sum ? ElementAt(p.sum, p.type, row * p.channels) : output;
-    const float total = SumOverRow(p.channels, [&](int i, int count) OA_INLINE_LAMBDA {
-      Vec x = Read<F>(input, i, count);
+    const auto add = [&](int i, int count) OA_INLINE_LAMBDA {
+      Vec x = Read<In>(input, i, count);
       if (p.bias) x += Read<F>(p.bias, i, count);
       if (residual) x += Read<F>(residual, i, count);
-      Write<F>(sum, i, x, count);
+      return x;
+    };
+    // A narrower output cannot hold the sum between the passes.
+    const bool is_stored = std::is_same_v<F, Out> || p.sum;
+    const auto summed = [&](int i, int count)
+                            OA_INLINE_LAMBDA { return is_stored ? Read<F>(sum, i, count) : add(i, count); };
+    const float total = SumOverRow(p.channels, [&](int i, int count) OA_INLINE_LAMBDA {
+      const Vec x = add(i, count);
+      if (is_stored) Write<F>(sum, i, x, count);
       return F::kBits == 32 ? x : Read<F>(sum, i, count);
     });
     // A second pass, since the mean of the squares less the square of the mean would cancel.
     const float mean = p.rms ? 0 : total / p.channels;
     const float squares = SumOverRow(p.channels, [&](int i, int count) OA_INLINE_LAMBDA {
-      const Vec x = FirstLanes(Read<F>(sum, i, count) - mean, count);
+      const Vec x = FirstLanes(summed(i, count) - mean, count);
       return x * x;
     });
     const float factor = 1 / __builtin_sqrtf(squares / p.channels + p.epsilon);
     ForEachVector(p.channels, [&](int i, int count) OA_INLINE_LAMBDA {
-      Vec x = (Read<F>(sum, i, count) - mean) * factor;
+      Vec x = (summed(i, count) - mean) * factor;
       if (p.weight) x *= Read<F>(p.weight, i, count) + p.weight_offset;
       if (p.shift) x += Read<F>(p.shift, i, count);
-      Write<F>(output, i, x, count);
+      Write<Out>(output, i, x, count);
     });
   }
 }
@@ -90,7 +100,11 @@ void ActivateRows(const ActivationProblem& problem, int64_t first, int64_t end) 
 }  // namespace
 
 void RunNorm(const NormProblem& p, ThreadPool& pool) {
-  const auto run = WithDataFormat(p.type, [](auto format) { return &NormaliseRows<decltype(format)>; });
+  const auto run = WithDataFormat(p.input_type, [&](auto in) {
+    using In = decltype(in);
+    if (!p.IsMixed()) return &NormaliseRows<In>;
+    return WithDataFormat(p.output_type, [](auto out) { return &NormaliseRows<Float32, In, decltype(out)>; });
+  });
   ShareRows(pool, p.rows, p.channels, 8, [&](int64_t first, int64_t end) { run(p, first, end); });
 }
 

@@ -10,7 +10,8 @@ import onnx
 import onnx_ir as ir
 
 from ort_attention.analysis.kernels import KERNELS
-from ort_attention.graph.reading import attribute, constant_of, in_order, needs, op, operands, subgraphs
+from ort_attention.graph.domain import DOMAIN
+from ort_attention.graph.reading import attribute, constant_of, in_order, needs, op, operands, optional_input, subgraphs
 
 Type = ir.DataType
 
@@ -58,6 +59,7 @@ _OUTPUT_TYPES: dict[str, tuple[ir.DataType | int, ...]] = {
     **dict.fromkeys(("EyeLike", "RMSNormalization"), (0,)),
     "com.microsoft.EmbedLayerNormalization": (2, Type.INT32, 2),
 }
+_NORM_TYPES = 5, 1  # AddNorm's output takes the type of `output_like`, and its sum that of `residual`
 
 
 @functools.cache
@@ -116,6 +118,8 @@ class Facts:
             return Type.FLOAT if fill is None else fill.dtype
         if named := attribute(node, "to") or attribute(node, "dtype") or attribute(node, "output_dtype"):
             return Type(named)
+        if op(node) == f"{DOMAIN}.AddNorm" and (like := optional_input(node, _NORM_TYPES[index > 0])) is not None:
+            return self._known[like].dtype
         rules = _OUTPUT_TYPES.get(op(node)) or (_by_schema(op(node), index),)
         rule = rules[min(index, len(rules) - 1)]
         if isinstance(rule, Type):

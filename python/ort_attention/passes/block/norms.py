@@ -23,6 +23,22 @@ def _repeats_over(site: Site, residual: ir.Value, source: ir.Value) -> bool:
     return len(dims) > 1 and tuple(dims) == whole[-len(dims) :]
 
 
+def _with_bias(site: Site, norm: Norm) -> Norm:
+    if norm.bias is not None or not site.is_private(norm.source):
+        return norm
+    source, bias = site.without_bias(norm.source)
+    return replace(norm, source=source, bias=bias)
+
+
+def _with_narrow_source(site: Site, norm: Norm) -> Norm:
+    """The node adds a 16-bit input to a float32 residual with no Cast."""
+    survey, node = site.survey, made_by(norm.source, "Cast")
+    if node is None or survey.dtype(norm.source) != ir.DataType.FLOAT or not site.is_private(norm.source):
+        return norm
+    source = operands(node)[0]
+    return replace(norm, source=source) if survey.dtype(source) in FLOATS and survey.has_dims(source) else norm
+
+
 def _with_sum(site: Site, norm: Norm) -> Norm:
     survey, total = site.survey, norm.source
     node = made_by(total, "Add")
@@ -34,10 +50,9 @@ def _with_sum(site: Site, norm: Norm) -> Norm:
             if survey.dims(source) == survey.dims(total) and _repeats_over(site, residual, source):
                 norm = replace(norm, source=source, residual=residual, total=total)
                 break
-    if norm.bias is None and norm.residual is not None and site.is_private(norm.source):
-        source, bias = site.without_bias(norm.source)
-        norm = replace(norm, source=source, bias=bias)
-    return norm
+    if norm.residual is None:
+        return norm
+    return _with_bias(site, _with_narrow_source(site, _with_bias(site, norm)))  # the bias may lie on either side
 
 
 def _weight(site: Site, norm: Norm, dtype: ir.DataType, channels: int) -> tuple[ir.Value | None, float] | None:
@@ -77,10 +92,12 @@ def _fuse(site: Site, result: ir.Value) -> Norm | None:
     vectors = {"bias": whole.bias, "shift": whole.shift}
     inputs = {"input": whole.source, "residual": whole.residual, "weight": weighting[0]}
     inputs |= {name: site.as_vector(value, dtype) for name, value in vectors.items() if value is not None}
+    if survey.dtype(whole.source) != survey.dtype(result):
+        inputs["output_like"] = site.build.constant(0, survey.dtype(result))
     attributes = {"epsilon": float(norm.epsilon), "rms": int(norm.rms)}
     attributes |= {"weight_offset": weighting[1]} if weighting[1] else {}
     totals = [whole.total] if whole.total is not None and _is_read_elsewhere(site, whole.total, result) else []
-    site.add("AddNorm", inputs, attributes, result, *totals, dtype=dtype)
+    site.add("AddNorm", inputs, attributes, result, *totals)
     return norm
 
 

@@ -66,12 +66,10 @@ class Site:
         inputs: Mapping[str, ir.Value | None],
         attributes: dict[str, Any],
         *results: ir.Value,
-        dtype: ir.DataType | None = None,
     ) -> None:
-        """One of our nodes, in the place of `results`. It works in `dtype`, or else in their own type."""
-        dtype = dtype or self.survey.dtype(results[0])
+        """One of our nodes, in the place of `results`."""
         given = {name: value for name, value in inputs.items() if value is not None}
         node = add_operator(self.build, operator, given, attributes, len(results))
         for old, new in zip(results, node.outputs, strict=True):
-            self.tensors.describe(new, dtype, list(self.survey.dims(results[0])))
-            self.replacements[old] = self.tensors.cast(new, dtype, self.survey.dtype(old))
+            self.tensors.describe(new, self.survey.dtype(old), list(self.survey.dims(results[0])))
+            self.replacements[old] = new

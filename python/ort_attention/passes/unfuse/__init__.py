@@ -64,7 +64,8 @@ def _opset_needed(node: ir.Node) -> int:
         )
     if cache_type(node) in FLOAT8_TYPES:
         return 19
-    is_typed = node.inputs[0] is not None and node.inputs[0].dtype is not None
+    likes = node.inputs if node.op_type == "AddNorm" else node.inputs[:1]
+    is_typed = all(value.dtype is not None for value in likes if value is not None)
     return 14 if is_typed else 15  # for Reshape's allowzero, and for CastLike
 
 

@@ -21,7 +21,7 @@ def _total(e: Expansion, *names: str) -> Term:
 
 
 def expand_norm(e: Expansion) -> list[Term]:
-    total = e.restore_type(_total(e, "bias", "residual"))
+    total = e.restore_type(_total(e, "bias", "residual"), "residual")
     x = total.floats()
     if not e.attribute("rms", 0):
         x -= _mean(x)
@@ -31,7 +31,7 @@ def expand_norm(e: Expansion) -> list[Term]:
         x *= e["weight"].floats() + offset if offset else e["weight"].floats()
     if "shift" in e:
         x += e["shift"].floats()
-    return [e.restore_type(x), total]
+    return [e.restore_type(x, "output_like"), total]
 
 
 def _activate(e: Expansion, x: Term) -> Term:

@@ -133,9 +133,9 @@ class Expansion:
             return Term(self, self._value(yes if condition else no))
         return self.op("Where", condition, yes, no)
 
-    def restore_type(self, x: Term) -> Term:
-        """From float32 to the node's data type, always through a node of its own so that it can be renamed."""
-        like = self.node.inputs[0]
+    def restore_type(self, x: Term, name: str = "") -> Term:
+        """From float32 to the type of the input `name`, or else of the first. The node is new, so it can be renamed."""
+        like = self[name].value if name in self else self.node.inputs[0]
         assert like is not None
         if like.dtype:
             return Term(self, self._build.unshared("Cast", x.value, to=int(like.dtype)))
