@@ -40,7 +40,9 @@ class _Part:
 
     def __init__(self, model: ir.Model, device: str, threads: int) -> None:
         self.signature, self._device = Signature(model), device
-        self._session = sessions.create_session(model, sessions.quiet_options(threads), device)
+        # Each session has threads of its own. These would go on spinning, on the cores that the next session needs.
+        options = sessions.configure(sessions.quiet_options(threads), {"session.force_spinning_stop": "1"})
+        self._session = sessions.create_session(model, options, device)
 
     def run(self, values: Mapping[str, Any], buffers: Mapping[str, Any]) -> dict[str, Any]:
         """Takes what it needs of `values`, by name."""
