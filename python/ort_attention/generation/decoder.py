@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_attention.analysis.decoder import check_decoder, counts_the_mask, depends_on_the_call
-from ort_attention.analysis.signature import Axis, Role, Signature
+from ort_attention.analysis.signature import Axis, Input, Role, Signature
 from ort_attention.errors import InputError, describe_error
 from ort_attention.generation.prepare import drop_padding, expose_logits, fix_sizes
 from ort_attention.generation.replay import FixedStep, InputBuffer
@@ -30,6 +30,7 @@ from ort_attention.verification import verify_models
 Cache = Literal["growing", "in place", "static"]
 
 _NOT_CAPTURED = -1
+_FED = (Role.TOKENS, Role.POSITIONS, Role.MASK, Role.USE_CACHE, Role.USED_LENGTH)
 
 
 @dataclass
@@ -43,6 +44,19 @@ class Rows:
     length: int = 0
     binding: Any = None  # of the last call, if the next one has the same buffers
     fixed: FixedStep | None = None
+
+    def feed(self, entry: Input, start: int, end: int, width: int) -> np.ndarray:
+        """For a call on these columns. It broadcasts to the input's shape."""
+        match entry.role:
+            case Role.TOKENS:
+                value = self.tokens[:, start:end]
+            case Role.POSITIONS:
+                value = np.maximum(np.arange(start, end) - self.padding, 0)
+            case Role.MASK:
+                value = ((columns := np.arange(width)) >= self.padding) & (columns < end)
+            case _:
+                value = np.array(start > 0 if entry.role == Role.USE_CACHE else end)
+        return value.ravel() if len(entry.dims) == 1 else value
 
 
 class Decoder:
@@ -91,7 +105,7 @@ class Decoder:
 
     def extend(self, tokens: np.ndarray) -> list[np.ndarray]:
         """`tokens` has a row for each sequence."""
-        parts = np.split(tokens, len(self._groups))
+        parts = tokens.reshape(len(self._groups), len(tokens) // len(self._groups), tokens.shape[1])
         return [each for rows, new in zip(self._groups, parts, strict=True) for each in self._extend(rows, new)]
 
     def cache_arrays(self) -> dict[str, np.ndarray]:
@@ -120,7 +134,7 @@ class Decoder:
         if not self._signature.carried:
             pieces = [self._run(rows, self._feeds(rows, 0, end))[:, start - end :]]
         elif self.cache == "static" and 0 < start == end - 1 and rows is self._groups[0]:
-            pieces = [self._run_fixed(rows, self._feeds(rows, start, end, wide=True))]
+            pieces = [self._run_fixed(rows, start)]
         else:
             spans = [(at, min(at + self._chunk, end)) for at in range(start, end, self._chunk)]
             pieces = [self._run(rows, self._feeds(rows, *span)) for span in spans]
@@ -172,22 +186,14 @@ class Decoder:
         """For the decoder, or for another model of that `signature`."""
         width = self.capacity if not signature and (wide or self._always_wide) else end
         signature = signature or self._signature
-        columns = np.arange(width if signature.find(Role.MASK) else 0)
-        values = {
-            Role.TOKENS: rows.tokens[:, start:end],
-            Role.POSITIONS: np.maximum(np.arange(start, end) - rows.padding, 0),
-            Role.MASK: (columns >= rows.padding) & (columns < end),
-            Role.USE_CACHE: np.array(start > 0),
-            Role.USED_LENGTH: np.array(end),
-        }
         sizes = {Axis.BATCH: len(rows.tokens), Axis.NEW: end - start, Axis.TOTAL: width}
         feeds = {}
         for entry in signature.inputs:
-            if entry.role in values and Axis.ENCODER not in entry.axes:
+            if entry.role in _FED and Axis.ENCODER not in entry.axes:
                 shape = entry.shape(sizes)
                 if entry.role == Role.TOKENS and shape[-1] != end - start:
                     raise InputError(f"'{entry.name}' takes exactly {shape[-1]} tokens; export with dynamic lengths")
-                value = values[entry.role].ravel() if len(shape) == 1 else values[entry.role]
+                value = rows.feed(entry, start, end, width)
                 feeds[entry.name] = np.broadcast_to(value, shape).astype(entry.dtype.numpy(), order="C")
         return feeds
 
@@ -225,19 +231,23 @@ class Decoder:
             bind(self._session, feeds, [self._logits], device=self.device, binding=rows.binding)
         return self._read(self._call(rows, rows.binding)[0])
 
-    def _run_fixed(self, rows: Rows, feeds: dict[str, np.ndarray]) -> np.ndarray:
-        flag = self._signature.find(Role.USE_CACHE)
-        on_host = {flag.name: feeds.pop(flag.name)} if flag else {}  # it decides shapes
-        if rows.fixed is None:
-            logits = sessions.empty_value([len(rows.tokens), 1, self._vocabulary], ir.DataType.FLOAT, self.device)
-            binding = self._bind(rows, on_host, {self._logits: logits})
-            inputs = InputBuffer(feeds, binding, self.device)
-            rows.fixed = FixedStep(inputs, logits, binding, self._run_options(next(self._graphs)))
-            self._capture(rows, rows.fixed, feeds)
-        rows.fixed.inputs.upload(feeds)
-        call(self._session, rows.fixed.binding, rows.fixed.options, rows.length)
-        result = rows.fixed.logits.numpy()
+    def _run_fixed(self, rows: Rows, start: int) -> np.ndarray:
+        step = rows.fixed = rows.fixed or self._fix_step(rows, start)
+        step.inputs.upload({entry.name: rows.feed(entry, start, start + 1, self.capacity) for entry in step.fed})
+        call(self._session, step.binding, step.options, rows.length)
+        result = step.logits.numpy()
         return result.copy() if self.device == "cpu" else result  # on the CPU it is a view of the buffer
+
+    def _fix_step(self, rows: Rows, start: int) -> FixedStep:
+        feeds, flag = self._feeds(rows, start, start + 1, wide=True), self._signature.find(Role.USE_CACHE)
+        on_host = {flag.name: feeds.pop(flag.name)} if flag else {}  # it decides shapes
+        logits = sessions.empty_value([len(rows.tokens), 1, self._vocabulary], ir.DataType.FLOAT, self.device)
+        binding = self._bind(rows, on_host, {self._logits: logits})
+        fed = [entry for entry in self._signature.inputs if entry.name in feeds]
+        inputs = InputBuffer(feeds, binding, self.device)
+        step = FixedStep(fed, inputs, logits, binding, self._run_options(next(self._graphs)))
+        self._capture(rows, step, feeds)
+        return step
 
     def _capture(self, rows: Rows, step: FixedStep, feeds: dict[str, np.ndarray]) -> None:
         """The call that captures a graph runs it several times. A cache takes no notice, but a state moves on."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ort_attention.analysis.signature import Input
 from ort_attention.runtime import sessions
 
 _ALIGNMENT = 256
@@ -33,6 +34,7 @@ class InputBuffer:
 class FixedStep(NamedTuple):
     """The buffers of a decode step. A captured graph holds their addresses, so they are refilled, never replaced."""
 
+    fed: list[Input]
     inputs: InputBuffer
     logits: Any
     binding: Any
