@@ -219,6 +219,8 @@ MASK_CASES = [
     *cross("relative_bias_total_is_capacity", DRAFT, bias="relative", bias_broadcast="h", total_is_capacity=True),
     *cross("relative_bias_own_keys", ENCODER, bias="relative", new_keys=70),
     *cross("relative_bias_one_head_a_tile", PROMPT, CHUNK, bias="relative", heads=2, head_size=48, mask="left"),
+    *cross("relative_bias_infinite", ENCODER, bias="relative_infinite", heads=2, kv_heads=2),
+    *cross("relative_bias_unscaled", ENCODER, bias="relative", heads=2, kv_heads=2, scale=1.0, head_size=32),
     *cross("relative_bias_window", ENCODER, bias="relative", left=37, right=50, softcap=5.0, head_size=80),
     Attention("relative_bias_split", new=70, past=(2500, 3), real=(70, 21), heads=1, kv_heads=1, bias="relative"),
     *cross("bias_for_each_key", PROMPT, CHUNK, DRAFT, bias="random", bias_broadcast="q"),
@@ -390,10 +392,19 @@ PAGED_CASES = [
     Attention("one_of_everything", heads=1, kv_heads=1, page=16, spare=0),
 ]
 
+MANY_TEXTS = Varlen("texts", new=200, real=(200, 0, 1, 77, 130, 16, 64, 199) * 8, heads=12, kv_heads=12)
+MANY_ENTRIES = Attention("entries", new=200, past=(0,) * 40, heads=12, kv_heads=12, head_size=32, cache="none")
 # Too slow for every CPU ISA, and only a GPU has schedules that need such sizes.
 LARGE_CASES = [
     replace(CHUNK, name="caches_outgrow_l2", past=(261,), heads=5, kv_heads=5, total_is_capacity=True, spare=22_000),
     Attention("many_tiles_for_each_processor", new=390, past=(0,) * 9, heads=16, kv_heads=4, mask="left"),
+    # Each block takes several tiles, among them some with no rows, no real rows or no keys.
+    *cross("many_tiles_ragged", MANY_TEXTS, qkv_bias=True),
+    *cross("many_tiles_relative_bias", MANY_TEXTS, bias="relative", padding="holes"),
+    *cross("many_tiles_segments", MANY_ENTRIES, segments="scattered_images", window=50),
+    *cross("many_tiles_ranges", MANY_ENTRIES, ranges="random", causal=False, kv_heads=4, head_size=40),
+    *cross("many_tiles_no_keys", MANY_ENTRIES, mask="all", causal=False, bias="relative", head_size=80),
+    *cross("many_tiles_right_padded", MANY_ENTRIES, real=tuple(range(1, 200, 5)), padded=True, cache="in_place"),
     Attention("decode_with_no_split", past=tuple(range(300)), heads=8, kv_heads=8, head_size=32),
     Attention("decode_with_the_most_splits", past=(70_000,), heads=4, kv_heads=1),
     # Enough tiles that each keeps long runs of a quantised cache to itself.

@@ -127,7 +127,7 @@ class Attention(Case):
     shared_masks: bool = False  # ranges and segments broadcast over the batch
     qkv_bias: bool = False
     softcap: float | None = None
-    bias: str | None = None  # random, infinite, lowest, relative
+    bias: str | None = None  # random, infinite, lowest, relative, relative_infinite, relative_lowest_rows
     bias_broadcast: str = ""  # "b" over the batch, "h" over heads, "q" over queries
     sinks: str | None = None  # heads, smooth
     mask: str | None = None  # left, right, holes, ones, all
@@ -275,9 +275,8 @@ class Attention(Case):
             inputs["k_norm_weight"] = draw.normal(self.head_size, mean=1, deviation=0.2)
         if self.sinks == "heads":
             inputs["head_sink"] = draw.normal(self.heads, mean=3, deviation=3)
-        if self.bias == "relative":
-            heads = 1 if "h" in self.bias_broadcast else self.heads
-            inputs["relative_bias"] = draw.normal(heads, self.new + self.total - 1)
+        if self.bias and self.bias.startswith("relative"):
+            inputs["relative_bias"] = self._relative_bias(draw)
         elif self.bias:
             inputs["attention_bias"] = self._bias(draw)
         if self.mask:
@@ -310,6 +309,12 @@ class Attention(Case):
         # In int64, ids that differ only in their high bits.
         ids = {"query_segments": queries, "key_segments": keys}
         return {name: x << 32 if self.mask_type == np.int64 else x.astype(np.int32) for name, x in ids.items()}
+
+    def _relative_bias(self, draw):
+        bias = draw.normal(1 if "h" in self.bias_broadcast else self.heads, self.new + self.total - 1)
+        if self.bias != "relative":  # the last rows have no other value
+            bias[:, : self.total + 20] = -np.inf if "infinite" in self.bias else ml_dtypes.finfo(draw.dtype).min
+        return bias
 
     def _bias(self, draw):
         batch = 1 if "b" in self.bias_broadcast else self.batch

@@ -11,7 +11,7 @@ import pytest
 from tests.ops import codes, memory, reference
 from tests.ops.backends import EACH_BACKEND, EACH_DEVICE, TARGETS, Run, on
 from tests.ops.call import GQA, PAGED, SPARSE, Call
-from tests.ops.cases import CHUNK, DECODE, PROMPT
+from tests.ops.cases import CHUNK, DECODE, ENCODER, PROMPT
 from tests.ops.inputs import Attention, Draw, Rotary, emptied, prepared
 from tests.ops.tolerance import FP16, assert_matches
 
@@ -105,6 +105,11 @@ def test_partial_rotation_takes_the_first_columns_of_a_full_table(target):
 def test_row_of_lowest_floats_is_a_mean_as_in_softmax(base, target):
     case = replace(base, bias="lowest_rows", causal=False, new=max(base.new, 2))
     target.check(*prepared(case, target.dtype))
+
+
+@on([target for target in TARGETS if target.precision != FP16])
+def test_row_of_lowest_relative_biases_is_a_mean_too(target):
+    target.check(*prepared(replace(ENCODER, bias="relative_lowest_rows", heads=2, kv_heads=2), target.dtype))
 
 
 @on(EACH_BACKEND)
