@@ -23,6 +23,12 @@ OA_DEVICE int Opaque(int value) {
   return value;
 }
 
+template <class T>
+OA_DEVICE T* Opaque(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
 // The approximation is as precise as a 16-bit type.
 template <class T>
 OA_DEVICE float Tanh(float x) {
@@ -212,9 +218,9 @@ struct RunningSoftmax {
     sum[1] = sums[2] + sums[3];
   }
 
-  // The short way, where no mask or bias applies; it calls put(i, weight 2i, weight 2i + 1). It trusts the references
+  // The short way, where no bias applies; it calls put(i, weight 2i, weight 2i + 1). It trusts the references
   // instead of finding the maxima, and sees from the sums whether they had to move. If so, it returns false and has
-  // changed nothing. A row that has no reference yet gets infinite weights, and fails too.
+  // changed nothing. A row that has no reference yet gets infinite weights or NaN, and fails too.
   template <int kCount, class Put>
   OA_DEVICE bool TryUpdate(const FragmentScoring& scoring, const float (&scores)[kCount], Put put) {
     return TryUpdate(scoring, scores, put, [&](float) { return scoring.unit * kLog2E; });
@@ -237,13 +243,13 @@ struct RunningSoftmax {
       put(i / 2, weights[0], weights[1]);
     }
     const float upper = sums[0] + sums[1], lower = sums[2] + sums[3];
-    if (__any_sync(~0u, fmaxf(upper, lower) > LargestSum(kCount))) return false;
+    if (__any_sync(~0u, !(upper <= LargestSum(kCount) && lower <= LargestSum(kCount)))) return false;
     sum[0] += upper;
     sum[1] += lower;
     return true;
   }
 
-  // Whether TryUpdate is exact for all the warp's rows even under a bias or a mask, and likely to succeed.
+  // Whether TryUpdate is exact for all the warp's rows even under a bias, and likely to succeed.
   OA_DEVICE bool HasModerateReferences(const FragmentScoring& scoring) const {
     return __all_sync(~0u, fmaxf(fabsf(reference[0]), fabsf(reference[1])) * scoring.unit < 1024);
   }

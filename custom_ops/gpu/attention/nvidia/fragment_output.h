@@ -76,6 +76,8 @@ OA_DEVICE void SendRows(const Job& job, const QueryTile& tile, const TileRow (&r
   const int channels = p.value_head_size - first_channel;
   const auto scaled = [&](int half, int i) { return values[i / 2 * 4 + 2 * half + i % 2] * factors[half]; };
   if (sizeof(T) == 2 && (kWholeOutput || !OA_RARELY(!job.whole_output))) {
+    const int own = 4 * FragmentColumn();
+    T* const pieces[2] = {Opaque(outputs[0] + own), Opaque(outputs[1] + own)};
 #pragma unroll
     for (int i = 0; i < kCount / 2; i += 8) {
       uint32_t words[2][4];
@@ -87,11 +89,10 @@ OA_DEVICE void SendRows(const Job& job, const QueryTile& tile, const TileRow (&r
         }
         transpose(words[half]);
       }
-      const int channel = 4 * i + 4 * FragmentColumn();
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const uint4 piece = {words[half][0], words[half][1], words[half][2], words[half][3]};
-        StoreWhole(outputs[half] + channel, piece, rows[half].exists && channel < channels);
+        StoreWhole(pieces[half] + 4 * i, piece, rows[half].exists && 4 * i < channels - own);
       }
     }
   } else {

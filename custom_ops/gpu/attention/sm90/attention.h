@@ -23,6 +23,9 @@ __global__ void __launch_bounds__(kThreads, 1) Attention(const OA_GRID_CONSTANT 
     FenceForAsyncReads();
     PrefetchMaps(arguments);
   }
+  if (threadIdx.x >= kWarpgroup) {
+    PrefetchQueries(arguments.job, PlaceItem(arguments.job.tiling, blockIdx.x), threadIdx.x - kWarpgroup);
+  }
   __syncthreads();
   AwaitPreviousKernel();
 

@@ -38,6 +38,7 @@ class Consumer {
     if (group_ == 1) PassTurn();
     RunningSoftmax softmax;
     float scores[kScores], sums[kSums] = {};
+    bool has_sums = false;  // if not, `sums` holds leftovers
     uint32_t weights[kScores / 2];
 
     shared_.keys.AwaitFull(tiles_);
@@ -57,13 +58,18 @@ class Consumer {
       shared_.keys.AwaitFull(tiles_);
       AwaitTurn();
       MultiplyKeys(item, scores);
-      MultiplyValues(previous, weights, sums, [&](int step) { CapMeanwhile(step, scores); });
+      MultiplyValues(previous, weights, sums, has_sums, [&](int step) { CapMeanwhile(step, scores); });
       PassTurn();
+      has_sums = !(previous_flags & Tile::kLast);
       flags = Flags();
       if (!Shape::kCapped) AwaitProducts<1>();
       TakeScores(item, flags, scores, kCappedMeanwhile);
       FinishValues(previous, weights, sums);
 
+      if (HasOnlyBand(flags)) {
+        HideOutsideBand(Item(item), shared_.key_tiles[tiles_ % kPlannedTiles], scores);
+        flags &= ~Tile::kMasked;
+      }
       const bool plain = !(flags & Tile::kMasked) && !(previous_flags & Tile::kLast) && !scoring_.adjusts;
       if (by_polynomial_) {
         if (plain && softmax.TryUpdate(scoring_, scores, put, polynomial_)) continue;
@@ -74,14 +80,12 @@ class Consumer {
       if (previous_flags & Tile::kLast) {
         Write(item - 1, previous_flags, softmax, sums);
         __syncwarp();  // or the assembler takes the loop for divergent, and feeds each product through vector registers
-#pragma unroll
-        for (int i = 0; i < kSums; ++i) sums[i] = 0;
         softmax = {};
       }
       Weigh(item, flags, softmax, scores, weights);
       if (softmax.Moved()) softmax.Rescale(sums);
     }
-    MultiplyValues(tiles_ - 1, weights, sums, [](int) {});
+    MultiplyValues(tiles_ - 1, weights, sums, has_sums, [](int) {});
     FinishValues(tiles_ - 1, weights, sums);
     Write(item - 1, flags, softmax, sums);
     if (group_ == 0) AwaitTurn();
@@ -155,16 +159,21 @@ class Consumer {
     if constexpr (Shape::kGeneral) scoring_.Cap<T>(job_.problem.scoring.Caps(), scores);
   }
 
-  OA_DEVICE bool HasOnlyBand() const {
-    return !job_.problem.mask.blocks.rows && !(Shape::kGeneral && job_.problem.mask.reaches);
+  // Hiding must follow a cap or a bias, so only scores that need neither can take it early.
+  OA_DEVICE bool HasOnlyBand(uint32_t flags) const {
+    return !Shape::kGeneral && !Shape::kCapped && (flags & (Tile::kMasked | Tile::kDirty)) == Tile::kMasked &&
+           !job_.problem.mask.blocks.rows;
   }
 
   // The diagonal of a causal mask, in a third of the instructions that any mask takes.
   OA_DEVICE void HideOutsideBand(const QueryTile& tile, const Tile& keys, float (&scores)[kScores]) const {
     const KeyRange bands[2] = {tile.BandOf(job_, Row()), tile.BandOf(job_, Row() + 8)};
+    uint32_t seen[Shape::kSpans][2];
+#pragma unroll
+    for (int i = 0; i < 2 * Shape::kSpans; ++i) seen[i / 2][i % 2] = LaneBits(bands[i % 2], keys.first_key[i / 2]);
 #pragma unroll
     for (int i = 0; i < Shape::kSpans; ++i) {
-      HideKeys<kSpan / 8>(scores + i * kSpan / 2, [&](int half) { return LaneBits(bands[half], keys.first_key[i]); });
+      HideKeys<kSpan / 8>(scores + i * kSpan / 2, [&](int half) { return seen[i][half]; });
     }
   }
 
@@ -179,9 +188,7 @@ class Consumer {
         scoring_.Adjust<T, kSpan / 8>(job_, tile, Row(), keys.first_key[i], scores + i * kSpan / 2);
       }
     }
-    if (flags & Tile::kMasked && !(flags & Tile::kDirty) && HasOnlyBand()) {
-      HideOutsideBand(tile, keys, scores);
-    } else if (flags & Tile::kMasked) {
+    if (flags & Tile::kMasked) {
 #pragma unroll
       for (int i = 0; i < Shape::kSpans; ++i) {
         HideKeys<kSpan / 8>(scores + i * kSpan / 2, [&](int half) {
@@ -204,7 +211,7 @@ class Consumer {
   }
 
   template <class Between>
-  OA_DEVICE void MultiplyValues(unsigned n, uint32_t (&weights)[kScores / 2], float (&sums)[kSums],
+  OA_DEVICE void MultiplyValues(unsigned n, uint32_t (&weights)[kScores / 2], float (&sums)[kSums], bool adds,
                                 Between between) const {
     constexpr int kColumns = Min(Shape::kValueChannels, 128);
     const uint32_t values = Describe(
@@ -218,7 +225,7 @@ class Consumer {
 #pragma unroll
       for (int channel = 0; channel < Shape::kGroupChannels; channel += kColumns) {
         const int bytes = channel / kPanel * Shape::kPanelBytes + key * kPanelRowBytes;
-        MultiplyRegisters<T, kColumns>(weights + key / 4, values + bytes / 16, sums + channel / 2);
+        MultiplyRegisters<T, kColumns>(weights + key / 4, values + bytes / 16, sums + channel / 2, adds || key > 0);
       }
       between(key / 16);
     }

@@ -37,8 +37,8 @@ class SmallHeadWarp {
         warp_(warp),
         scoring_(kGeneral ? FragmentScoring(p_) : FragmentScoring::Unadjusted(p_, /*capped=*/false, kRelative)) {}
 
-  // The spans of all items form one stream. Q K^T for a span is issued together with the product of the span before's
-  // weights and V, and the bookkeeping is done while they run.
+  // The spans of all items form one stream. The product of a span's weights and V is issued together with Q K^T for the
+  // next span, and the bookkeeping is done while they run.
   OA_DEVICE void Run() {
     if (items_.Done()) return;
     FetchQueries();
@@ -47,38 +47,24 @@ class SmallHeadWarp {
     Weights weights;
     if constexpr (kRelative) Bias().Keep(FetchBias(), arguments_.per_gain);
     TakeItem();
-    Multiply(scores, weights, [&] {
-      CommitProducts();
-      Refill();
-      FetchQueries();
-      BeginItem();
-    });
+    Score(scores, weights, [&] { FetchQueries(), BeginItem(); });
     for (;;) {
       Clear();
       for (;;) {
         Weigh(scores, weights);
-        previous_ = stage_;
+        MultiplyValues(weights);
         stage_ = ring_.After(stage_);
         key_ += kSpan;
         if (key_ == end_) break;
-        Multiply(scores, weights, [&] {
-          MultiplyValues(weights);
-          Refill();
-        });
+        Score(scores, weights, [] {});
       }
       const Item& ended = *item_;
       const bool last = items_.Done();
       if (last) {
-        MultiplyValues(weights);
-        AwaitProducts<0>();
-        Pin(sums_);
+        FinishValues(weights);
       } else {
         TakeItem();
-        Multiply(scores, weights, [&] {
-          MultiplyValues(weights);
-          Refill();
-          BeginItem();
-        });
+        Score(scores, weights, [&] { BeginItem(); });
       }
       Write(ended);
       if (last) return;
@@ -197,21 +183,20 @@ class SmallHeadWarp {
     return Bias().template Fetch<T>(key);
   }
 
-  // Q K^T for the current span, and whatever `meanwhile` issues.
+  // Computes Q K^T for the current span, and finishes the product with V before it.
   template <class Meanwhile>
-  OA_DEVICE void Multiply(Scores& scores, Weights& weights, Meanwhile meanwhile) {
+  OA_DEVICE void Score(Scores& scores, Weights& weights, Meanwhile meanwhile) {
     RelativeBias::Fetched<T> bias;
     if constexpr (kRelative) {
       bias = FetchBias();
       Bias().Start(scores);
     }
     MultiplyKeys(scores);
+    Refill();
     meanwhile();
     if constexpr (kRelative) Bias().Keep(bias, arguments_.per_gain);
-    AwaitProducts<0>();
+    FinishValues(weights);
     Pin(scores);
-    Pin(weights);
-    Pin(sums_);
     ring_.Release(stage_);
   }
 
@@ -227,10 +212,11 @@ class SmallHeadWarp {
       const int bytes = channel / kPanel * kSpanPanelBytes + channel % kPanel * 2;
       MultiplyRegistersByKeys<T, true>(queries_ + channel / 4, keys + bytes / 16, scores);
     }
+    CommitProducts();
   }
 
   OA_DEVICE void MultiplyValues(Weights& weights) {
-    const uint32_t values = Descriptor(ring_.Values(previous_), kSpanPanelBytes);
+    const uint32_t values = Descriptor(ring_.Values(stage_), kSpanPanelBytes);
     Pin(weights);
     Pin(sums_);
     BeginProducts();
@@ -239,6 +225,12 @@ class SmallHeadWarp {
       MultiplyRegisters<T, kChannels>(weights + key / 4, values + key * kPanelRowBytes / 16, sums_);
     }
     CommitProducts();
+  }
+
+  OA_DEVICE void FinishValues(Weights& weights) {
+    AwaitProducts<0>();
+    Pin(weights);
+    Pin(sums_);
   }
 
   // Returns the span's live keys. The values of the others, which may be NaN, become zeros.
@@ -324,7 +316,7 @@ class SmallHeadWarp {
   const int warp_;
   const FragmentScoring scoring_;
   const Item* item_;
-  Stage stage_ = {}, previous_;
+  Stage stage_ = {};
   int key_ = 0, end_ = 0;
   KeyRange some_;   // the keys that some row of the warp may see
   KeyRange plain_;  // live keys that all its rows see
@@ -347,7 +339,7 @@ __global__ void __launch_bounds__(kResidentGroups<kChannels>* kWarpgroup, 1)
     if (threadIdx.x == 0) PrefetchMaps(arguments);
   }
   const Share share = arguments.schedule.Of(blockIdx.x);
-  if (share.count) PrefetchFirstItem<T>(arguments, share.first, warp);
+  if (share.count) PrefetchFirstItem(arguments, share.first, warp);
   AwaitPreviousKernel();
   if (OA_RARELY(share.count == 0)) {
     if (warp == 0) PoisonTokensOfBadEntries<T>(job);

@@ -180,16 +180,12 @@ class Ring {
   int held_ = 0;
 };
 
-// Gets memory going before the lengths may be read, on a guess that the item has all its rows and starts at key 0.
-template <class T>
+// On a guess that the item starts at key 0.
 OA_DEVICE void PrefetchFirstItem(const SmallArguments& arguments, int index, int warp) {
   const Job& job = arguments.job;
-  const AttentionProblem& p = job.problem;
-  if (job.Ragged() || job.tiling.pack > 1 || p.mask.window >= 0) return;
+  if (job.Ragged() || job.tiling.pack > 1 || job.problem.mask.window >= 0) return;
   const ItemPlace place = PlaceItem(job.tiling, index);
-  const int query = place.index * job.tiling.rows + threadIdx.x / 2;
-  const T* row = static_cast<const T*>(p.query.data) + p.query.Offset(place.entry, query, place.first_head);
-  if (query < p.query_length) PrefetchToL2(row + threadIdx.x % 2 * (p.head_size - 1));
+  PrefetchQueries(job, place, threadIdx.x);
   if (warp / 2 == 1 && IsElected()) {
     const CacheSlot slot = {place.entry, warp % 2 * kSpan};
     PrefetchBox(arguments.keys, place.first_head / job.by_group, slot);

@@ -4,7 +4,7 @@
 #include <cuda.h>
 
 #include "gpu/attention/sm90/wgmma.h"
-#include "gpu/common/job.h"
+#include "gpu/common/query_tile.h"
 
 namespace oa::gpu::sm90 {
 
@@ -85,6 +85,16 @@ OA_DEVICE bool IsElected() {
 OA_DEVICE void PrefetchMaps(const Arguments& arguments) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&arguments.keys));
   asm volatile("prefetch.tensormap [%0];" ::"l"(&arguments.values));
+}
+
+// Gets Q's memory going before the lengths may be read. For two threads to each row of a tile.
+OA_DEVICE void PrefetchQueries(const Job& job, const ItemPlace& place, int thread) {
+  const AttentionProblem& p = job.problem;
+  const int row = place.index * job.tiling.rows + thread / 2, query = row / job.tiling.by_pack;
+  const int64_t offset = p.query.Offset(place.entry, query, place.first_head + row % job.tiling.by_pack);
+  if (!job.Ragged() && query < p.query_length) {
+    PrefetchToL2(static_cast<const uint16_t*>(p.query.data) + offset + thread % 2 * (p.head_size - 1));
+  }
 }
 
 // Makes this thread's writes to shared memory visible to the tensor cores and to TMA.

@@ -68,8 +68,9 @@ OA_DEVICE uint32_t AddPairs(uint32_t a, uint32_t b) {
 #define OA_SUMS_80(use) OA_SUMS_64(use), OA_EIGHT(use, 32)
 #define OA_SUMS_96(use) OA_SUMS_80(use), OA_EIGHT(use, 40)
 #define OA_SUMS_128(use) OA_SUMS_96(use), OA_EIGHT(use, 48), OA_EIGHT(use, 56)
-#define OA_WGMMA_OF(type, n, use, operands, ...)                                                                    \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" OA_NAMES_##n "}, " operands ";" \
+#define OA_WGMMA_OF(type, n, use, adds, operands, ...)                                                               \
+  asm volatile("{ .reg .pred adds; setp.ne.u32 adds, " adds ", 0; wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." \
+               type "." type " {" OA_NAMES_##n "}, " operands "; }"                                               \
                : OA_SUMS_##n(use) : __VA_ARGS__)
 #define OA_WGMMA(n, ...)                                                                   \
   if constexpr (kColumns == n && std::is_same_v<T, Half>) OA_WGMMA_OF("f16", n, __VA_ARGS__); \
@@ -81,11 +82,11 @@ template <class T, int kColumns, bool kAdds>
 OA_DEVICE void MultiplyShared(uint32_t a, uint32_t b, float* d) {
   static_assert(kColumns == 64 || kColumns == 128);
   if constexpr (kAdds) {
-    OA_WGMMA(64, "+f", "%32, %33, 1, 1, 1, 0, 0", "l"(FullDescriptor(a)), "l"(FullDescriptor(b)));
-    OA_WGMMA(128, "+f", "%64, %65, 1, 1, 1, 0, 0", "l"(FullDescriptor(a)), "l"(FullDescriptor(b)));
+    OA_WGMMA(64, "+f", "1", "%32, %33, adds, 1, 1, 0, 0", "l"(FullDescriptor(a)), "l"(FullDescriptor(b)));
+    OA_WGMMA(128, "+f", "1", "%64, %65, adds, 1, 1, 0, 0", "l"(FullDescriptor(a)), "l"(FullDescriptor(b)));
   } else {
-    OA_WGMMA(64, "=f", "%32, %33, 0, 1, 1, 0, 0", "l"(FullDescriptor(a)), "l"(FullDescriptor(b)));
-    OA_WGMMA(128, "=f", "%64, %65, 0, 1, 1, 0, 0", "l"(FullDescriptor(a)), "l"(FullDescriptor(b)));
+    OA_WGMMA(64, "=f", "0", "%32, %33, adds, 1, 1, 0, 0", "l"(FullDescriptor(a)), "l"(FullDescriptor(b)));
+    OA_WGMMA(128, "=f", "0", "%64, %65, adds, 1, 1, 0, 0", "l"(FullDescriptor(a)), "l"(FullDescriptor(b)));
   }
 }
 
@@ -96,22 +97,22 @@ template <class T, bool kAdds>
 OA_DEVICE void MultiplyRegistersByKeys(const uint32_t* a, uint32_t b, float* d) {
   constexpr int kColumns = 64;
   if constexpr (kAdds) {
-    OA_WGMMA(64, "+f", "{%32, %33, %34, %35}, %36, 1, 1, 1, 0", OA_INPUTS);
+    OA_WGMMA(64, "+f", "1", "{%32, %33, %34, %35}, %36, adds, 1, 1, 0", OA_INPUTS);
   } else {
-    OA_WGMMA(64, "=f", "{%32, %33, %34, %35}, %36, 0, 1, 1, 0", OA_INPUTS);
+    OA_WGMMA(64, "=f", "0", "{%32, %33, %34, %35}, %36, adds, 1, 1, 0", OA_INPUTS);
   }
 }
 
-// d += a b, over 16 rows of b, with a in registers.
+// d += a b, or d = a b unless `adds`, over 16 rows of b, with a in registers.
 template <class T, int kColumns>
-OA_DEVICE void MultiplyRegisters(const uint32_t* a, uint32_t b, float* d) {
+OA_DEVICE void MultiplyRegisters(const uint32_t* a, uint32_t b, float* d, bool adds = true) {
   static_assert(kColumns % 16 == 0 && kColumns >= 32 && (kColumns <= 96 || kColumns == 128));
-  OA_WGMMA(32, "+f", "{%16, %17, %18, %19}, %20, 1, 1, 1, 1", OA_INPUTS);
-  OA_WGMMA(48, "+f", "{%24, %25, %26, %27}, %28, 1, 1, 1, 1", OA_INPUTS);
-  OA_WGMMA(64, "+f", "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", OA_INPUTS);
-  OA_WGMMA(80, "+f", "{%40, %41, %42, %43}, %44, 1, 1, 1, 1", OA_INPUTS);
-  OA_WGMMA(96, "+f", "{%48, %49, %50, %51}, %52, 1, 1, 1, 1", OA_INPUTS);
-  OA_WGMMA(128, "+f", "{%64, %65, %66, %67}, %68, 1, 1, 1, 1", OA_INPUTS);
+  OA_WGMMA(32, "+f", "%21", "{%16, %17, %18, %19}, %20, adds, 1, 1, 1", OA_INPUTS, "r"(uint32_t{adds}));
+  OA_WGMMA(48, "+f", "%29", "{%24, %25, %26, %27}, %28, adds, 1, 1, 1", OA_INPUTS, "r"(uint32_t{adds}));
+  OA_WGMMA(64, "+f", "%37", "{%32, %33, %34, %35}, %36, adds, 1, 1, 1", OA_INPUTS, "r"(uint32_t{adds}));
+  OA_WGMMA(80, "+f", "%45", "{%40, %41, %42, %43}, %44, adds, 1, 1, 1", OA_INPUTS, "r"(uint32_t{adds}));
+  OA_WGMMA(96, "+f", "%53", "{%48, %49, %50, %51}, %52, adds, 1, 1, 1", OA_INPUTS, "r"(uint32_t{adds}));
+  OA_WGMMA(128, "+f", "%69", "{%64, %65, %66, %67}, %68, adds, 1, 1, 1", OA_INPUTS, "r"(uint32_t{adds}));
 }
 
 #undef OA_INPUTS
