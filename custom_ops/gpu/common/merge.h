@@ -12,6 +12,13 @@ inline constexpr int kMergedChannels = 4;
 struct SplitResult {
   Partials::Softmax softmax = {-INFINITY, 0};
   Vector<float, kMergedChannels> values = {};
+
+  // `weight` takes the part's maximum to this one's.
+  OA_DEVICE void Add(const SplitResult& part, float weight) {
+    softmax.sum += weight * part.softmax.sum;
+#pragma unroll
+    for (int i = 0; i < kMergedChannels; ++i) values.values[i] += weight * part.values[i];
+  }
 };
 
 // Four channels of the output.
@@ -54,12 +61,7 @@ OA_DEVICE void Merge(const Job& job, int lanes, const MergeTarget<T>& to, Read r
     for (const SplitResult& part : parts) max = fmaxf(max, part.softmax.max);
     rescale(max);
 #pragma unroll
-    for (const SplitResult& part : parts) {
-      const float weight = expf(part.softmax.max - FiniteMax(max));
-      total.softmax.sum += weight * part.softmax.sum;
-#pragma unroll
-      for (int i = 0; i < kMergedChannels; ++i) total.values.values[i] += weight * part.values[i];
-    }
+    for (const SplitResult& part : parts) total.Add(part, expf(part.softmax.max - FiniteMax(max)));
   }
 
   rescale(MaxOverLanes(total.softmax.max, lanes));

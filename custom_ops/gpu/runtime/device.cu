@@ -121,7 +121,8 @@ void AllowAllResourcesOnce(const void* kernel, const Device& device) {
   static std::set<std::pair<const void*, int> > allowed;
   const std::lock_guard lock(mutex);
   if (allowed.count({kernel, device.index})) return;
-  AllowAllResources(kernel, CurrentDevice().shared.per_block, CurrentDevice().clusters[2] > 0);
+  const Device& whole = CurrentDevice();  // `device` may have another card's limits
+  AllowAllResources(kernel, whole.shared.per_block, whole.clusters[2] > 0);
   allowed.insert({kernel, device.index});
 }
 

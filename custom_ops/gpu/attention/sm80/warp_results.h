@@ -45,7 +45,8 @@ struct WarpResults {
     if (channel >= p.value_head_size) return;
 #pragma unroll 1
     for (int index = threadIdx.x / (kChannels / 4); index < tile.rows; index += kThreads / (kChannels / 4)) {
-      float max = -INFINITY, sum = 0, values[4] = {};
+      float max = -INFINITY;
+      SplitResult total;
 #pragma unroll
       for (int warp = 0; warp < kWarps; ++warp) {
         if (warp < key_warps) max = fmaxf(max, Row(warp, index)[kChannels]);
@@ -54,21 +55,18 @@ struct WarpResults {
       for (int warp = 0; warp < kWarps; ++warp) {
         if (warp >= key_warps) continue;
         const float* row = Row(warp, index);
-        const float weight = Exp2((row[kChannels] - FiniteMax(max)) * kLog2E);
-        const auto sums = Vector<float, 4>::Load(row + offset);
-        sum += weight * row[kChannels + 1];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) values[i] += weight * sums[i];
+        total.Add({{0, row[kChannels + 1]}, Vector<float, 4>::Load(row + offset)},
+                  Exp2((row[kChannels] - FiniteMax(max)) * kLog2E));
       }
       if constexpr (Shape::kQuantised) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          values[i] *=
+          total.values.values[i] *=
               CodeUnit(p.cache.type) * p.cache.value_scale.At(tile.kv_head, Min(channel + i, p.value_head_size - 1));
         }
       }
       const TileRow row = tile.Row(job, index);
-      Write(job, tile, index, row, channel, {FinalSoftmax(row, max, sum, faulty), ToVector<float>(values)});
+      Write(job, tile, index, row, channel, {FinalSoftmax(row, max, total.softmax.sum, faulty), total.values});
     }
   }
 

@@ -69,9 +69,9 @@ AttentionKernel Choose(const Job& job) {
   if (fits(128, 128)) return KernelOf<Shape<T, 128, 128, kVariant>>(job);
   if (fits(192, 128)) return KernelOf<Shape<T, 192, 128, kVariant>>(job);
   if (fits(256, 256)) return KernelOf<Shape<T, 256, 256, kVariant>>(job);
-  // Here the products outweigh what the options cost.
-  if constexpr (kVariant == kAnyOptions) return KernelOf<Shape<T, kMaxHeadSize, kMaxHeadSize, kVariant>>(job);
-  return {};
+  // Wider heads always get kAnyOptions: there the products outweigh what the options cost.
+  constexpr int kWidest = kVariant == kAnyOptions ? kMaxHeadSize : 256;
+  return KernelOf<Shape<T, kWidest, kWidest, kVariant>>(job);
 }
 
 }  // namespace oa::gpu::sm90
