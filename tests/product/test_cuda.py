@@ -8,8 +8,11 @@ import pytest
 
 import ort_attention
 from models.decoder import DecoderConfig, build_decoder
+from models.encoder import EncoderConfig, build_encoder
 from ort_attention.files import save_model
 from ort_attention.generation import Generator
+from ort_attention.runtime.binding import bind
+from ort_attention.runtime.values import to_value
 from tests.product.samples import CORPUS
 from tests.product.test_batches import MODELS, PROMPTS, STEPS, along
 from tests.rewrite.seq2seq import write_folder
@@ -118,6 +121,32 @@ def test_an_encoder_decoder_replays_its_steps(command, tmp_path, is_merged):
     for prompts in ([[5, 6, 7], [8]], [[9, 3], [4, 20, 21]], [[30, 31]]):
         steps = [[token] * len(prompts) for token in range(3, 9)]
         assert_close(along(replayed, prompts, steps), along(plain, prompts, steps))
+
+
+def test_an_encoder_replays_as_a_graph(tmp_path):
+    save_model(build_encoder(EncoderConfig()), path := tmp_path / "encoder.onnx")
+    plain = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    providers = [(PROVIDER, {"enable_cuda_graph": "1"})]
+    session = ort_attention.InferenceSession(path, providers=providers, verify=False)
+    assert session.get_providers()[0] == PROVIDER
+    assert len(session.report.layers) == EncoderConfig().layers
+    names = [x.name for x in plain.get_outputs()]
+    inputs = {x.name: to_value(np.zeros((2, 90), np.int64), DEVICE) for x in plain.get_inputs()}
+    binding = None
+    for seed, lengths in enumerate(([90, 31], [5, 64], [77, 90])):
+        mask = np.arange(90) < np.array(lengths)[:, None]
+        feeds = {
+            "input_ids": np.random.default_rng(seed).integers(96, size=(2, 90)),
+            "attention_mask": mask.astype(np.int64),
+        }
+        expected = plain.run(names, feeds)
+        for name, array in feeds.items():
+            inputs[name].update_inplace(array)
+        if binding is None:
+            outputs = {name: to_value(np.zeros_like(x), DEVICE) for name, x in zip(names, expected, strict=True)}
+            binding = bind(session, inputs, names, outputs)
+        session.run_with_iobinding(binding)
+        assert_close(outputs[names[0]].numpy(), expected[0])
 
 
 def test_info_names_the_kernels(command, monkeypatch):

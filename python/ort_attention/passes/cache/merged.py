@@ -167,7 +167,7 @@ class _Joiner:
         set_input(node, "key", given["key"])
         set_input(node, "value", given["value"])
         set_input(node, "total_sequence_length", build.cast(total, ir.DataType.INT32))
-        set_input(node, "seqlens_k", on_device(build, build("Sub", total, [1]), self._size(batch, given["key"])))
+        set_input(node, "seqlens_k", on_device(build, total, self._size(batch, given["key"]), less_one=True))
 
 
 def _is_empty(value: ir.Value) -> bool:

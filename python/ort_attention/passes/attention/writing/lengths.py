@@ -24,10 +24,12 @@ Size = ir.Value | int  # a value is int64 [1]
 _SEARCH = 200  # ancestors among which to look for a size that no input has
 
 
-def on_device(build: Builder, number: ir.Value, batch: ir.Value) -> ir.Value:
-    """A size for each entry, as int32. Range takes host values and writes on the device, so no copy is needed."""
-    ends = (build("Gather", each, 0) for each in (number, build("Add", number, [1])))
-    return build("Expand", build.cast(build("Range", *ends, 1), ir.DataType.INT32), batch)
+def on_device(build: Builder, number: ir.Value, batch: ir.Value, less_one: bool = False) -> ir.Value:
+    """A size for each entry, as int32. Range takes host values and writes on the device, so it needs no copy,
+    which a CUDA graph could not hold."""
+    scalar, one = build.cast(build("Gather", number, 0), ir.DataType.INT32), build.constant(1, ir.DataType.INT32)
+    ends = (build("Sub", scalar, one), scalar) if less_one else (scalar, build("Add", scalar, one))
+    return build("Expand", build("Range", *ends, one), batch)
 
 
 class LengthMask(NamedTuple):
