@@ -6,7 +6,7 @@ import pytest
 import ort_attention
 from tests.padding.encoder import MASK, Encoder, feeds_for, packed_layers
 from tests.padding.test_packing import by_head, convolve, first, flat, last, mean, quantised
-from tests.rewrite.compare import open_session, rewritten, run
+from tests.rewrite.compare import DEVICE, open_session, rewritten, run
 from tests.rewrite.graphs import FLOAT
 
 
@@ -132,6 +132,7 @@ def test_a_dynamic_quantisation_still_sees_every_token():
     assert packed_layers(model, tolerance=2e-2, skip_padding=True)[0] == 2
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="its Gather checks no index, in the original either")
 def test_a_token_beyond_the_end_is_still_an_error():
     fused, _ = rewritten(Encoder(head=then(feed_forward, lambda g, x: g.Gather(x, 6, axis=1))).model())
     with pytest.raises(Exception, match="out of data bounds"):

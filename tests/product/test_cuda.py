@@ -127,7 +127,10 @@ def test_an_encoder_replays_as_a_graph(tmp_path):
     save_model(build_encoder(EncoderConfig()), path := tmp_path / "encoder.onnx")
     plain = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     providers = [(PROVIDER, {"enable_cuda_graph": "1"})]
-    session = ort_attention.InferenceSession(path, providers=providers, verify=False)
+    # That fusion would add copies to the model's own lookup of positions.
+    session = ort_attention.InferenceSession(
+        path, providers=providers, verify=False, disabled_optimizers=["GatherToSliceFusion"]
+    )
     assert session.get_providers()[0] == PROVIDER
     assert len(session.report.layers) == EncoderConfig().layers
     names = [x.name for x in plain.get_outputs()]

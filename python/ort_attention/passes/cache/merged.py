@@ -25,7 +25,7 @@ from ort_attention.graph.reading import (
     tidy,
 )
 from ort_attention.passes import cleanup
-from ort_attention.passes.attention.writing.lengths import Lengths, on_device
+from ort_attention.passes.attention.writing.lengths import Lengths, for_each_entry
 from ort_attention.passes.cache.first_call import FirstCall, appends
 from ort_attention.passes.report import Refusal
 
@@ -167,7 +167,7 @@ class _Joiner:
         set_input(node, "key", given["key"])
         set_input(node, "value", given["value"])
         set_input(node, "total_sequence_length", build.cast(total, ir.DataType.INT32))
-        set_input(node, "seqlens_k", on_device(build, total, self._size(batch, given["key"]), less_one=True))
+        set_input(node, "seqlens_k", for_each_entry(build, total, self._size(batch, given["key"]), less_one=True))
 
 
 def _is_empty(value: ir.Value) -> bool:

@@ -29,7 +29,7 @@ from ort_attention.graph.reading import (
     tidy,
 )
 from ort_attention.passes import cleanup
-from ort_attention.passes.attention.writing.lengths import Lengths, on_device
+from ort_attention.passes.attention.writing.lengths import Lengths, for_each_entry
 from ort_attention.passes.cache.capacity import lent_width
 from ort_attention.passes.cache.first_call import appends
 from ort_attention.passes.cache.in_place import judge_in_place
@@ -162,7 +162,7 @@ class _Rewirer:
                 self.operands[layer, place] = self.build("Expand", each if offset else self.length, batch)
             elif length is not None and not self._grows(length) and not has_kind(length, "index", "element"):
                 keys = self.build.vector([self.lengths.size(length, value)])  # those of cross-attention
-                self.operands[layer, place] = on_device(self.build, keys, batch)
+                self.operands[layer, place] = for_each_entry(self.build, keys, batch)
             else:
                 self.move_to_device(layer, place)
 
@@ -173,7 +173,9 @@ class _Rewirer:
         is_counted = "seqlens_k" in inputs and not self.survey.facts[inputs["seqlens_k"]].from_shapes
         if is_counted and appends(layer) and attribute(layer, "causal", 1) and "query_seqlens" not in inputs:
             keys = build("Add", build("Reshape", inputs["seqlens_k"], [-1]), build.constant([1], ir.DataType.INT32))
-            tokens = on_device(build, build.vector([self.lengths.size(self.tokens, self.query)]), build.vector([1]))
+            tokens = for_each_entry(
+                build, build.vector([self.lengths.size(self.tokens, self.query)]), build.vector([1])
+            )
             set_input(layer, "query_seqlens", build("Min", keys, tokens))
 
     def _check_mask_readers(self, value: ir.Value, spare: _Spare) -> None:

@@ -11,7 +11,7 @@ from ort_attention.graph.operators import add_operator
 from ort_attention.graph.reading import ancestry, data_needs
 from ort_attention.passes.attention.matching.layer import Attention
 from ort_attention.passes.attention.writing.checks import SizeChecks
-from ort_attention.passes.attention.writing.lengths import Size, on_device
+from ort_attention.passes.attention.writing.lengths import Size, for_each_entry
 from ort_attention.passes.attention.writing.masks import Parts, add_mask
 from ort_attention.passes.attention.writing.tensors import Tensors
 from ort_attention.passes.report import Layer, Refusal
@@ -119,7 +119,9 @@ class _Writer:
             last = build.cast(build("Sub", build.vector([total]), [1]), INT32)
             self.inputs["seqlens_k"] = build("Expand", last, build.vector([batch]))
         else:
-            self.inputs["seqlens_k"] = on_device(build, build.vector([total]), build.vector([batch]), less_one=True)
+            self.inputs["seqlens_k"] = for_each_entry(
+                build, build.vector([total]), build.vector([batch]), less_one=True
+            )
         if self.found.past and self.found.present:
             self.attributes["exact_total"] = 1
 

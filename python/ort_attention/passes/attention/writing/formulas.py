@@ -25,7 +25,7 @@ from ort_attention.analysis.symbolic.expressions import (
 )
 from ort_attention.analysis.symbolic.interpreter import SMALL
 from ort_attention.graph.reading import ancestry
-from ort_attention.passes.attention.writing.lengths import Lengths
+from ort_attention.passes.attention.writing.lengths import Lengths, on_device
 
 INT64, BOOL = ir.DataType.INT64, ir.DataType.BOOL
 
@@ -107,6 +107,8 @@ class Formulas:
         build = self.build
         sizes = polynomial({m: c for m, c in terms_of(poly).items() if all(atom.kind == "size" for atom in m)})
         parts = [] if sizes == 0 else [build.vector([self.lengths.size(sizes, self.near)])]
+        if isinstance(sizes, Poly) and _indices(poly) and not self.lengths.has_past:
+            parts = [on_device(build, parts[0])]
         for monomial, factor in terms_of(poly - sizes).items():
             values = [self._atom(a) if a.dtype == INT64 else build.cast(self._atom(a), INT64) for a in monomial]
             parts.append(

@@ -24,12 +24,18 @@ Size = ir.Value | int  # a value is int64 [1]
 _SEARCH = 200  # ancestors among which to look for a size that no input has
 
 
-def on_device(build: Builder, number: ir.Value, batch: ir.Value, less_one: bool = False) -> ir.Value:
-    """A size for each entry, as int32. Range takes host values and writes on the device, so it needs no copy,
-    which a CUDA graph could not hold."""
-    scalar, one = build.cast(build("Gather", number, 0), ir.DataType.INT32), build.constant(1, ir.DataType.INT32)
+def on_device(
+    build: Builder, number: ir.Value, dtype: ir.DataType = ir.DataType.INT64, less_one: bool = False
+) -> ir.Value:
+    """A size. Range takes host values and writes on the device, where a copy would rule out a CUDA graph."""
+    scalar, one = build("Gather", number, 0), build.constant(1, dtype)
+    scalar = scalar if dtype == ir.DataType.INT64 else build.cast(scalar, dtype)
     ends = (build("Sub", scalar, one), scalar) if less_one else (scalar, build("Add", scalar, one))
-    return build("Expand", build("Range", *ends, one), batch)
+    return build("Range", *ends, one)
+
+
+def for_each_entry(build: Builder, number: ir.Value, batch: ir.Value, less_one: bool = False) -> ir.Value:
+    return build("Expand", on_device(build, number, ir.DataType.INT32, less_one), batch)
 
 
 class LengthMask(NamedTuple):
@@ -43,6 +49,8 @@ class LengthMask(NamedTuple):
 class Lengths:
     def __init__(self, survey: Survey, build: Builder, inputs: Sequence[ir.Value], mask: LengthMask | None) -> None:
         self.survey, self.build, self.mask = survey, build, mask
+        # Such a model replays only with a static cache, whose pass moves the sizes to the device.
+        self.has_past = any(role_of(value) == Role.PAST for value in inputs)
         inputs = [value for value in inputs if survey.has_dims(value)]
         # Masks and positions are often broadcast over the batch, so other inputs are better witnesses.
         doubt = {Role.POSITIONS: 1, Role.MASK: 2}
