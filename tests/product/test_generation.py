@@ -1,6 +1,7 @@
 import io
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import onnx_ir as ir
@@ -18,6 +19,7 @@ from ort_attention.generation.tables import tabulate_rotary
 from ort_attention.generation.text import Text
 from ort_attention.graph.builder import Builder
 from ort_attention.graph.reading import tidy
+from ort_attention.runtime import sessions
 from tests.product.samples import decoder, fused_decoder, write_tokenizer
 
 TOKENS = np.random.default_rng(0).integers(96, size=40)
@@ -38,6 +40,14 @@ def test_every_kind_of_cache_gives_the_logits_of_one_long_prompt(cache, sizes):
     assert generator.cache == cache
     logits_along(generator, TOKENS[::-1])  # an earlier sequence must leave no trace
     np.testing.assert_allclose(logits_along(generator), expected, atol=3e-2 if "dtype" in sizes else 1e-4)
+
+
+@pytest.mark.parametrize("every_token", [False, True])
+def test_the_last_layer_ends_on_the_tokens_whose_logits_are_wanted(every_token):
+    with mock.patch.object(sessions, "create_session", wraps=sessions.create_session) as create:
+        Generator(fused_decoder(), capacity=47, every_token=every_token)
+    last = [node for node in create.call_args.args[0].graph if node.op_type == "BiasActivation"][-1]
+    assert (last.outputs[0].shape[1] == 1) != every_token
 
 
 def test_tables_are_precomputed_only_if_a_position_alone_decides_them():

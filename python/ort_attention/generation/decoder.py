@@ -20,6 +20,7 @@ from ort_attention.graph.operators import our_nodes
 from ort_attention.graph.reading import all_nodes, drop_unused_inputs
 from ort_attention.graph.stamp import is_safe_in_place
 from ort_attention.passes.pipeline import rewrite_model
+from ort_attention.passes.pooling import shorten_tails
 from ort_attention.runtime import sessions
 from ort_attention.runtime.binding import bind
 from ort_attention.runtime.installation import onnxruntime
@@ -82,8 +83,8 @@ class Decoder:
         is_steady = not depends_on_the_call(model)
         self._chunk = chunk if is_steady and signature.pasts else capacity
         self._pads = batched and is_steady and self.cache != "static" and _takes_left_padding(model, signature)
-        self._signature, self._logits = signature, self._prepare(model, signature)
         self.replays = self.cache == "static" and device == "cuda"
+        self._signature, self._logits = signature, self._prepare(model, signature)
         self._session = self._create_session(model, threads)
         self._groups: list[Rows] = []
         self._vocabulary, self._graphs = 0, itertools.count(1)
@@ -144,6 +145,8 @@ class Decoder:
     def _prepare(self, model: ir.Model, signature: Signature) -> str:
         """Leaves in `signature` the inputs that must be fed, and returns the name of the logits."""
         logits = expose_logits(model, last_only=not self._every_token)
+        if self._chunk > 1 and not self._every_token and not self.replays:  # a replayed step would pay a launch
+            shorten_tails(model, with_caches=True)
         if not self._pads:
             drop_padding(model, signature)
         if self._always_wide:

@@ -25,11 +25,11 @@ _STAYING = ("Expand", "Slice", "Tile", f"{DOMAIN}.RotaryEmbedding", *QUANTISERS)
 
 
 def _last_layers(graph: ir.Graph) -> Iterator[ir.Node]:
-    """The attention nodes without a cache that lead to no other. Each tower of a model has one."""
+    """The attention nodes that lead to no other. Each tower of a model has one."""
     layers = list(filter(is_our_attention, reversed(graph)))
     leading = {value.producer() for value in ancestry((x for node in layers for x in operands(node)), operands)}
     for node in layers:
-        if node not in leading and op(node) == f"{DOMAIN}.GroupQueryAttention" and "past_key" not in named_inputs(node):
+        if node not in leading and op(node) == f"{DOMAIN}.GroupQueryAttention":
             yield node
 
 
@@ -147,10 +147,15 @@ class _Writer:
 
 
 def pool_early(model: ir.Model, options: Options) -> list[Change]:
-    if options.attention_only:
-        return []
+    return [] if options.attention_only else shorten_tails(model, with_caches=False)
+
+
+def shorten_tails(model: ir.Model, *, with_caches: bool) -> list[Change]:
+    """After a node with a cache, only a prompt gains, and each step pays for the pick."""
     changes = []
-    for attention in list(_last_layers(model.graph)):
+    for attention in [
+        node for node in _last_layers(model.graph) if with_caches or "past_key" not in named_inputs(node)
+    ]:
         build = Builder.of(model)
         try:
             tail = _Tail(model.graph, Shapes(model.graph, build.opset), attention)
