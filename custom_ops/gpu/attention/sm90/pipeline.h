@@ -49,6 +49,7 @@ struct Channel {
   OA_DEVICE Barrier& Empty(unsigned n) { return empty[Slot(n)]; }
   // For a whole warp.
   OA_DEVICE void Release(unsigned n) {
+    __syncwarp();
     if (threadIdx.x % 32 == 0) Empty(n).Arrive();
   }
 
