@@ -19,6 +19,7 @@ from ort_attention.generation.tables import tabulate_rotary
 from ort_attention.generation.text import Text
 from ort_attention.graph.builder import Builder
 from ort_attention.graph.reading import tidy
+from ort_attention.graph.stamp import stamp
 from ort_attention.runtime import sessions
 from tests.product.samples import decoder, fused_decoder, write_tokenizer
 
@@ -69,6 +70,21 @@ def test_a_model_that_counts_its_mask_can_be_static(fused):
     model = ort_attention.fuse(model, static_cache=True, verify=False).model if fused else model
     generator = Generator(model, capacity=47, cache="static")
     np.testing.assert_allclose(logits_along(generator), logits_along(Generator(decoder(), capacity=40)), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("cache", "is_safe", "words"),
+    [
+        ("static", True, "--static-cache"),
+        ("in place", False, "not safe in place"),
+        ("shared", True, "one of.*'shared'"),
+    ],
+)
+def test_a_cache_that_would_give_wrong_answers_is_refused(cache, is_safe, words):
+    model = ort_attention.fuse(decoder(), verify=False).model
+    stamp(model, safe_in_place=is_safe)
+    with pytest.raises(ort_attention.InputError, match=words):
+        Generator(model, capacity=47, cache=cache)
 
 
 def test_a_static_model_that_counts_its_mask_takes_a_padded_prompt():

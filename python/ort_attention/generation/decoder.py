@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import onnx_ir as ir
@@ -18,7 +18,7 @@ from ort_attention.generation.replay import FixedStep, InputBuffer
 from ort_attention.generation.tables import tabulate_rotary
 from ort_attention.graph.operators import our_nodes
 from ort_attention.graph.reading import all_nodes, drop_unused_inputs
-from ort_attention.graph.stamp import is_safe_in_place
+from ort_attention.graph.stamp import VERSION_KEY, is_safe_in_place
 from ort_attention.passes.pipeline import rewrite_model
 from ort_attention.passes.pooling import shorten_tails
 from ort_attention.runtime import sessions
@@ -80,6 +80,8 @@ class Decoder:
         if self.cache != "growing" and (state := _state_off_device(signature, device)):
             raise InputError(f"'{state}' is bfloat16, so on a GPU the cache must be growing, but it is {self.cache}")
         self._always_wide = signature.find(Role.USED_LENGTH) is not None
+        if cache:
+            _check_cache(model, cache)
         is_steady = not depends_on_the_call(model)
         self._chunk = chunk if is_steady and signature.pasts else capacity
         self._pads = batched and is_steady and self.cache != "static" and _takes_left_padding(model, signature)
@@ -285,6 +287,18 @@ def _state_off_device(signature: Signature, device: str) -> str | None:
     """A bfloat16 array becomes a value on the host, of which a binding would keep a stale copy on the GPU."""
     states = (entry for entry in signature.carried if entry.role == Role.STATE and device != "cpu")
     return next((entry.name for entry in states if entry.dtype == ir.DataType.BFLOAT16), None)
+
+
+def _check_cache(model: ir.Model, cache: Cache) -> None:
+    """Refuses a choice of the caller's that a fused model is known to answer wrongly."""
+    if cache not in get_args(Cache):
+        raise InputError(f"cache must be one of {', '.join(map(repr, get_args(Cache)))}, but is {cache!r}")
+    if cache != "growing" and VERSION_KEY in model.metadata_props and not is_safe_in_place(model):
+        raise InputError(f"this model's cache is not safe in place, so cache must be 'growing', but it is {cache!r}")
+    if cache == "static" and any("exact_total" in node.attributes for node in our_nodes(model)):
+        raise InputError(
+            "cache is 'static', but the model takes its length from the width of its mask; fuse it with --static-cache"
+        )
 
 
 def _choose_cache(model: ir.Model, device: str, notes: list[str], batched: bool = False) -> tuple[ir.Model, Cache]:
