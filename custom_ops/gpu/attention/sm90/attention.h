@@ -17,8 +17,8 @@ __global__ void __launch_bounds__(kThreads, 1) Attention(const OA_GRID_CONSTANT 
     shared.queries.Init(kQueryLoaders);
     shared.keys.Init(1);
     shared.values.Init(1);
-    // Several lanes write a plan, and each lane of LoadKeys reads a part of it.
-    shared.plans.Init(32, kConsumerWarps + 32);
+    // Several lanes write a plan, and every lane of LoadKeys and of the consumers reads it.
+    shared.plans.Init(32, 32 * (kConsumerWarps + 1));
     for (Barrier& barrier : shared.announced) barrier.Init(1);
     FenceForAsyncReads();
     PrefetchMaps(arguments);

@@ -237,7 +237,7 @@ class Consumer {
     Pin(weights);
     Pin(sums);
     shared_.values.Release(n);
-    shared_.plans.Release(n);
+    shared_.plans.Empty(n).Arrive();
   }
 
   const Job& job_;
