@@ -72,19 +72,16 @@ def test_a_model_that_counts_its_mask_can_be_static(fused):
     np.testing.assert_allclose(logits_along(generator), logits_along(Generator(decoder(), capacity=40)), atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("cache", "is_safe", "words"),
-    [
-        ("static", True, "--static-cache"),
-        ("in place", False, "not safe in place"),
-        ("shared", True, "one of.*'shared'"),
-    ],
-)
-def test_a_cache_that_would_give_wrong_answers_is_refused(cache, is_safe, words):
-    model = ort_attention.fuse(decoder(), verify=False).model
-    stamp(model, safe_in_place=is_safe)
+@pytest.mark.parametrize(("cache", "words"), [("static", "--static-cache"), ("shared", "one of.*'shared'")])
+def test_a_cache_that_would_give_wrong_answers_is_refused(cache, words):
     with pytest.raises(ort_attention.InputError, match=words):
-        Generator(model, capacity=47, cache=cache)
+        Generator(fused_decoder(), capacity=47, cache=cache)
+
+
+def test_a_cache_in_place_that_is_not_proved_safe_gets_a_warning():
+    stamp(model := ort_attention.fuse(decoder(), verify=False).model, safe_in_place=False)
+    with pytest.warns(RuntimeWarning, match="not safe in place"):
+        Generator(model, capacity=47, cache="in place")
 
 
 def test_a_static_model_that_counts_its_mask_takes_a_padded_prompt():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
@@ -290,11 +291,11 @@ def _state_off_device(signature: Signature, device: str) -> str | None:
 
 
 def _check_cache(model: ir.Model, cache: Cache) -> None:
-    """Refuses a choice of the caller's that a fused model is known to answer wrongly."""
+    """Refuses a choice of the caller's that a fused model answers wrongly, and warns of one that it may."""
     if cache not in get_args(Cache):
         raise InputError(f"cache must be one of {', '.join(map(repr, get_args(Cache)))}, but is {cache!r}")
     if cache != "growing" and VERSION_KEY in model.metadata_props and not is_safe_in_place(model):
-        raise InputError(f"this model's cache is not safe in place, so cache must be 'growing', but it is {cache!r}")
+        warnings.warn(f"cache is {cache!r}, but this model is not safe in place; use 'growing'", RuntimeWarning, 4)
     if cache == "static" and any("exact_total" in node.attributes for node in our_nodes(model)):
         raise InputError(
             "cache is 'static', but the model takes its length from the width of its mask; fuse it with --static-cache"
