@@ -18,6 +18,16 @@ void WriteCacheRow(DataType type, const QuantScale& scale, int head, int channel
   StoreRow(type, row, channels, to);
 }
 
+void CopyRow(const AttentionProblem& p, const QuantScale& scale, int head, int channels, const char* from, char* to) {
+  if (p.cache.type == p.type) {
+    std::memmove(to, from, RowBytes(p.type, channels));
+    return;
+  }
+  alignas(Vec) float row[kMaxHeadSize];
+  LoadRow(p.type, from, channels, row);
+  WriteCacheRow(p.cache.type, scale, head, channels, row, to);
+}
+
 void AppendTokens(const AttentionProblem& p, int entry, int first) {
   const KvCache& cache = p.cache;
   const Sequence s = ResolveSequence(p, entry);
@@ -33,13 +43,16 @@ void AppendTokens(const AttentionProblem& p, int entry, int first) {
         PrefetchRow(cache.key.Row(slot.block, head, slot.row + 1), RowBytes(cache.type, p.head_size));
         PrefetchRow(cache.value.Row(slot.block, head, slot.row + 1), RowBytes(cache.type, p.value_head_size));
       }
-      PrepareHead(p, key, p.key_norm, turn, row);
-      WriteCacheRow(cache.type, cache.key_scale, head, p.head_size, row, cache.key.Row(slot.block, head, slot.row));
+      char* key_row = cache.key.Row(slot.block, head, slot.row);
+      if (p.key_norm.weight || p.rotation.width) {
+        PrepareHead(p, key, p.key_norm, turn, row);
+        WriteCacheRow(cache.type, cache.key_scale, head, p.head_size, row, key_row);
+      } else {
+        CopyRow(p, cache.key_scale, head, p.head_size, key, key_row);
+      }
 
       const char* value = ElementAt(p.value.data, p.type, p.value.Offset(entry, s.first_token + token, head));
-      LoadRow(p.type, value, p.value_head_size, row);
-      WriteCacheRow(cache.type, cache.value_scale, head, p.value_head_size, row,
-                    cache.value.Row(slot.block, head, slot.row));
+      CopyRow(p, cache.value_scale, head, p.value_head_size, value, cache.value.Row(slot.block, head, slot.row));
     }
   }
 }
