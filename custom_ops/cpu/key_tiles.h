@@ -9,7 +9,7 @@
 
 namespace oa::cpu {
 
-inline constexpr int kMaxTileKeys = 128;
+inline constexpr int kMaxTileKeys = 256;
 // The kernels take keys in groups of up to this many. The last key's rows are repeated to fill the last group.
 inline constexpr int kKeyGroup = 16;
 

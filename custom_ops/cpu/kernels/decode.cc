@@ -96,7 +96,7 @@ Reading ChooseReading(const Job& job, int64_t key_bytes) {
   // Long rows outgrow that, for the sake of a whole group of keys, as long as the tile stays well within L2.
   constexpr int64_t kMaxTileBytes = 64 << 10;
   const int64_t bytes = Min(Max(wanted, kKeyGroup * key_bytes), kMaxTileBytes);
-  int keys = kMaxTileKeys;
+  int keys = kWideTileKeys;
   while (keys > kMaxStreams && keys * key_bytes > bytes) keys /= 2;
 
   // On a Xeon, heavier work is about 5% faster with two streams than with one.

@@ -14,6 +14,8 @@ inline constexpr int kPanelRows = kPanelVectors * kLanes;
 // Under a narrow mask, fewer rows waste less on each other's keys.
 inline constexpr int kNarrowPanelRows = Min(kPanelRows, 32);
 
+// The most keys in a tile whose scores would otherwise outgrow L1: all but those of narrow panels.
+inline constexpr int kWideTileKeys = 128;
 inline constexpr int kScoreStride = kMaxTileKeys + 16;  // not a power of two, to spread over the cache's sets
 
 // The softmax of some rows so far. A row's output is values / sum.
@@ -55,6 +57,8 @@ struct Workspace {
   float* packed_keys;    // [key, PackedStride]
   float* packed_values;
 };
+
+inline constexpr float kZeros[kMaxHeadSize] = {};  // a row of any data type
 
 // An odd number of cache lines, so that a column of the packed rows does not fall into a few cache sets.
 OA_INLINE int PackedStride(int channels) { return RoundUp(channels, 16) | 16; }
@@ -143,7 +147,7 @@ void ListRows(const AttentionProblem& p, const QueryTile& tile, const Sequence& 
 // Lists the job's rows, with the keys that each sees and its bias.
 void DescribeRows(Job& job);
 
-// Whether PrepareQueries does more than add `query_bias` to float32 rows.
+// Whether PrepareQueries does more than convert the rows and add `query_bias`.
 bool ChangesQueries(const AttentionProblem& p);
 // Puts rows into `memory.queries` as floats, after norm, rotation, bias and the keys' scales.
 void PrepareQueries(const Job& job, int first_row, int rows);

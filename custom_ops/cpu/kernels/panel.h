@@ -77,15 +77,17 @@ class Panel {
     keys_ = begin < end ? RoundUp(end, 2) - first_key_ : 0;
   }
 
-  void Attend(Prefetcher& prefetcher) const {
-    if (keys_ == 0) return;
+  // Says whether there are any. Where it `begins`, it overwrites the panel's values.
+  bool Attend(bool begins, Prefetcher& prefetcher) const {
+    if (keys_ == 0) return false;
     prefetcher.SpreadOver(keys_ + job_.p.value_head_size);
     MultiplyKeys(prefetcher);
     if (!ProductsAreScores(job_.p.scoring)) Rescore();
     Hide();
     Vec decay[Vectors];
     Weigh(decay);
-    AddValues(decay, prefetcher);
+    AddValues(begins ? nullptr : decay, prefetcher);
+    return true;
   }
 
  private:
@@ -140,13 +142,22 @@ class Panel {
     }
   }
 
+  // What to add to a vector of rows' scores, times `unit`, to take `pivot` off them. Its rounding error is that of the
+  // largest score. If that could overflow the exponential, the pivot is taken off beforehand.
+  OA_INLINE Vec TakeOffset(float* scores, Vec pivot, Vec unit) const {
+    const Vec offset = -pivot * unit;
+    if (!AnyLane(Abs(offset) > 1024.f)) return offset;
+    for (int key = 0; key < keys_; ++key) Store(scores + key * kRows, Load(scores + key * kRows) - pivot);
+    return Vec{};
+  }
+
   // Turns scores into weights, and says by how much each row's earlier sums must shrink.
   void Weigh(Vec* decay) const {
     float *scores = job_.memory.scores, *row_max = job_.memory.sums.max + first_row_;
     float* row_sum = job_.memory.sums.sum + first_row_;
     const int keys = keys_;
     const Vec unit = Splat(ScoreUnit(job_.p.scoring) * kLog2E);
-    Vec max[Vectors], pivot[Vectors], sum[Vectors] = {};
+    Vec max[Vectors], offset[Vectors], sum[Vectors] = {};
     OA_UNROLL
     for (int v = 0; v < Vectors; ++v) max[v] = Load(row_max + v * kLanes);
     for (const float* at = scores; at < scores + keys * kRows; at += 2 * kRows) {
@@ -159,8 +170,9 @@ class Panel {
     for (int v = 0; v < Vectors; ++v) {
       const Vec earlier = Load(row_max + v * kLanes);
       if (Arithmetic::kSlack > 0 && !AnyLane((max[v] - earlier) * unit > Arithmetic::kSlack)) max[v] = earlier;
-      pivot[v] = Pivot(max[v]);
-      decay[v] = Exp2((earlier - pivot[v]) * unit);
+      const Vec pivot = Pivot(max[v]);
+      decay[v] = Exp2((earlier - pivot) * unit);
+      offset[v] = TakeOffset(scores + v * kLanes, pivot, unit);
       Store(row_max + v * kLanes, max[v]);
     }
     for (int key = 0; key < keys; key += 2) {
@@ -168,8 +180,8 @@ class Panel {
       for (int v = 0; v < Vectors; ++v) {
         const float* at = scores + key * kRows + v * kLanes;
         sum[v] = Arithmetic::StoreWeights(scores + key / Arithmetic::kPerWord * kRows + v * kLanes, kRows,
-                                          Arithmetic::Weight((Load(at) - pivot[v]) * unit),
-                                          Arithmetic::Weight((Load(at + kRows) - pivot[v]) * unit), sum[v]);
+                                          Arithmetic::Weight(MulAdd(Load(at), unit, offset[v])),
+                                          Arithmetic::Weight(MulAdd(Load(at + kRows), unit, offset[v])), sum[v]);
       }
     }
     OA_UNROLL

@@ -10,15 +10,18 @@
 namespace oa::cpu::OA_ISA {
 namespace {
 
-constexpr float kNoBias[kMaxHeadSize] = {};
-
-// One vector of rows, of which row(i, channel, count) reads a vector of channels, into a panel.
-template <class Row>
-OA_INLINE void TransposeQueries(Row row, int channels, float* to, int64_t panel_rows) {
-  ForEachVector(channels, [&](int channel, int count) OA_INLINE_LAMBDA {
-    float* columns = to + channel * panel_rows;
-    ForEachColumn([&](int i) OA_INLINE_LAMBDA { return row(i, channel, count); },
-                  [&](int i, Vec column) OA_INLINE_LAMBDA { Store(columns + i * panel_rows, column); });
+// One vector of rows, each with `bias` added, into a panel.
+template <class Arithmetic, class F>
+OA_INLINE void TransposeQueries(const char* const* rows, const void* bias, int channels, float* to,
+                                int64_t panel_rows) {
+  ForEachVector<Arithmetic::kPerWord>(channels, [&](int channel, int count) OA_INLINE_LAMBDA {
+    float* columns = to + channel / Arithmetic::kPerWord * panel_rows;
+    const auto words = [&](int row) OA_INLINE_LAMBDA {
+      return Arithmetic::ToWords(count, [&](int i, int n) OA_INLINE_LAMBDA {
+        return Read<F>(rows[row], channel + i, n) + Read<F>(bias, channel + i, n);
+      });
+    };
+    ForEachColumn(words, [&](int i, Vec column) OA_INLINE_LAMBDA { Store(columns + i * panel_rows, column); });
   });
 }
 
@@ -26,55 +29,53 @@ template <class Arithmetic>
 void BeginPanel(const Job& job, const PanelPlace& place) {
   const AttentionProblem& p = job.p;
   const Workspace& memory = job.memory;
-  const int channels = p.head_size, stride = job.query_stride();
-  const bool in_place =
-      Arithmetic::kPerWord == 1 && !ChangesQueries(p) && (!p.query_bias || job.task.tile.members == 1);
+  const bool in_place = !ChangesQueries(p) && (!p.query_bias || job.task.tile.members == 1);
+  const void* bias =
+      in_place && p.query_bias ? Advance(p.query_bias, p.type, memory.rows.head[0] * p.head_size) : kZeros;
+  const char* prepared[kLanes];
+  for (int i = 0; !in_place && i < kLanes; ++i) {
+    prepared[i] = reinterpret_cast<const char*>(memory.queries + i * job.query_stride());
+  }
   for (int i = 0, row = place.first_row; i < place.rows; i += kLanes, row += kLanes) {
     Store(memory.sums.max + row, Splat(-kInfinity));
     Store(memory.sums.sum + row, Vec{});
-    if (in_place) {
-      const void* bias = p.query_bias ? Advance(p.query_bias, p.type, memory.rows.head[0] * channels) : kNoBias;
-      const char* const* rows = memory.rows.input + row;
-      const auto read = [=](int r, int channel, int count) OA_INLINE_LAMBDA {
-        return Read<Float32>(rows[r], channel, count) + Read<Float32>(bias, channel, count);
-      };
-      TransposeQueries(read, channels, place.queries + i, place.rows);
-    } else {
-      float* rows = memory.queries;
-      PrepareQueries(job, row, kLanes);
-      for (int r = 0; r < kLanes; ++r) Arithmetic::PackQuery(rows + r * stride, channels);
-      const auto read = [=](int r, int word, int) OA_INLINE_LAMBDA { return Load(rows + r * stride + word); };
-      TransposeQueries(read, PadToLanes(CeilDiv(channels, Arithmetic::kPerWord)), place.queries + i, place.rows);
-    }
+    if (!in_place) PrepareQueries(job, row, kLanes);
+    Arithmetic::WithRowFormat(in_place ? p.type : DataType::kFloat32, [&](auto format) OA_INLINE_LAMBDA {
+      TransposeQueries<Arithmetic, decltype(format)>(in_place ? memory.rows.input + row : prepared, bias, p.head_size,
+                                                     place.queries + i, place.rows);
+    });
   }
-  std::memset(place.values, 0, sizeof(float) * place.rows * job.value_stride());
 }
 
 // WriteOutput for a vector of rows that need no more than a division and the bias, straight from the panel.
 // Rows of padding repeat the last one.
+template <class F>
 OA_INLINE void WritePlainOutput(const Job& job, int row, const float* values, int64_t panel_rows) {
   const int channels = job.p.value_head_size;
   const void* bias =
-      job.p.value_bias ? Advance(job.p.value_bias, job.p.type, job.task.tile.kv_head * channels) : kNoBias;
+      job.p.value_bias ? Advance(job.p.value_bias, job.p.type, job.task.tile.kv_head * channels) : kZeros;
   const Vec factor = 1.f / Load(job.memory.sums.sum + row);
   char* const* rows = job.memory.rows.output + row;
   ForEachVector(channels, [&](int channel, int count) OA_INLINE_LAMBDA {
     const float* columns = values + channel * panel_rows;
-    const Vec added = Read<Float32>(bias, channel, count);
+    const Vec added = Read<F>(bias, channel, count);
     ForEachColumn([&](int i) OA_INLINE_LAMBDA { return Load(columns + i * panel_rows) * factor; },
-                  [&](int r, Vec x) OA_INLINE_LAMBDA { Write<Float32>(rows[r], channel, x + added, count); });
+                  [&](int r, Vec x) OA_INLINE_LAMBDA { Write<F>(rows[r], channel, x + added, count); });
   });
 }
 
+template <class Arithmetic>
 void EndPanel(const Job& job, const PanelPlace& place) {
   const AttentionProblem& p = job.p;
   const Sums& sums = job.memory.sums;
   const int64_t stride = job.value_stride(), panel_rows = place.rows;
   const bool split = job.task.splits > 1;
-  const bool plain = !split && p.type == DataType::kFloat32 && !p.cache.value_scale.data && !p.scoring.HasSink();
+  const bool plain = !split && !p.cache.value_scale.data && !p.scoring.HasSink();
   for (int i = 0, row = place.first_row; i < place.rows; i += kLanes, row += kLanes) {
     if (plain && !AnyLane(Load(sums.sum + row) == 0)) {
-      WritePlainOutput(job, row, place.values + i, panel_rows);
+      Arithmetic::WithRowFormat(p.type, [&](auto format) OA_INLINE_LAMBDA {
+        WritePlainOutput<decltype(format)>(job, row, place.values + i, panel_rows);
+      });
       continue;
     }
     Store(sums.max + row, Load(sums.max + row) * ScoreUnit(p.scoring));
@@ -88,26 +89,27 @@ void EndPanel(const Job& job, const PanelPlace& place) {
 }
 
 template <class Arithmetic, int Vectors = kPanelVectors>
-OA_INLINE void AttendPanel(const Job& job, const KeyTile& tile, const TileOperands& operands, const PanelPlace& place,
-                           Prefetcher& prefetcher) {
+OA_INLINE bool AttendPanel(const Job& job, const KeyTile& tile, const TileOperands& operands, const PanelPlace& place,
+                           bool begins, Prefetcher& prefetcher) {
   if constexpr (Vectors > 1) {
     if (place.rows < Vectors * kLanes)
-      return AttendPanel<Arithmetic, Vectors - 1>(job, tile, operands, place, prefetcher);
+      return AttendPanel<Arithmetic, Vectors - 1>(job, tile, operands, place, begins, prefetcher);
   }
-  Panel<Arithmetic, Vectors>(job, tile, operands, place).Attend(prefetcher);
+  return Panel<Arithmetic, Vectors>(job, tile, operands, place).Attend(begins, prefetcher);
 }
 
-// Evenly spaced float32 rows are multiplied where they lie, which on a Xeon is 3 to 10% faster than packing them.
+// Evenly spaced rows that need no conversion are multiplied where they lie, which on a Xeon is 3 to 10% faster than
+// packing them.
 template <class Arithmetic>
 OA_INLINE TileOperands FindOperands(const Job& job, const KeyTile& tile) {
   const AttentionProblem& p = job.p;
   const KvCache& cache = p.cache;
   const int count = tile.count, even = RoundUp(count, 2);
-  const bool in_place = Arithmetic::kPerWord == 1 && cache.type == DataType::kFloat32 && count > 1 &&
-                        !cache.paging.table && tile.position[count - 1] - tile.position[0] == count - 1;
+  const bool in_place = count > 1 && !cache.paging.table && tile.position[count - 1] - tile.position[0] == count - 1 &&
+                        Arithmetic::ReadsKeysInPlace(p, tile);
   // A block of P V reads a little of every row. Rows that lie whole pages apart all compete for one set of L1.
-  const bool values_in_place =
-      in_place && p.value_head_size % 2 == 0 && (cache.value.row_stride % 4096 || job.rows <= kPanelRows);
+  const bool values_in_place = Arithmetic::kPerWord == 1 && in_place && p.value_head_size % 2 == 0 &&
+                               (cache.value.row_stride % 4096 || job.rows <= kPanelRows);
   TileOperands operands{{job.memory.packed_keys, PackedStride(CeilDiv(p.head_size, Arithmetic::kPerWord))},
                         {job.memory.packed_values, PackedStride(p.value_head_size)},
                         in_place ? count : even};
@@ -144,9 +146,9 @@ int ChoosePanelRows(const Job& job) {
 }
 
 // Tiles of about `usual` keys, but leaving no small one.
-int EvenTileKeys(KeyRange keys, int usual, int step) {
-  const int count = Max(keys.end - keys.begin, 1), tiles = CeilDiv(count, kMaxTileKeys);
-  return tiles > 4 ? usual : Min(RoundUp(CeilDiv(count, tiles), step), kMaxTileKeys);
+int EvenTileKeys(KeyRange keys, int usual, int most, int step) {
+  const int count = Max(keys.end - keys.begin, 1), tiles = CeilDiv(count, most);
+  return tiles > 4 ? usual : Min(RoundUp(CeilDiv(count, tiles), step), most);
 }
 
 // The queries of the panel that begins at `row`. After a task's last panel comes the next task's first.
@@ -200,22 +202,26 @@ void AttendTile(const Job& job, const TileStep& step, const KeyTile* ahead, int 
     const bool attends = step.Meets(keys), ends = step.Finishes(keys);
     const bool begins = !step.StartedBefore(keys) && (attends || ends);
     if (begins) BeginPanel<Arithmetic>(job, place);
+    bool attended = false;
     if (attends) {
       Prefetcher prefetcher(job.options.streams_through_l2);
       if (ends) prefetcher.Add(memory.rows.output + row, count, RowBytes(p.type, p.value_head_size));
       if (row + count < rows ? begins : ends) AimAtQueries(job, row + count, panel_rows, prefetcher);
       if (ahead) prefetcher.AddKeys(p, *ahead, fetched, share);
       fetched += share;
-      AttendPanel<Arithmetic>(job, step.tile, operands, place, prefetcher);
+      attended = AttendPanel<Arithmetic>(job, step.tile, operands, place, begins, prefetcher);
     }
-    if (ends) EndPanel(job, place);
+    if (begins && !attended) std::memset(place.values, 0, sizeof(float) * count * job.value_stride());
+    if (ends) EndPanel<Arithmetic>(job, place);
   }
 }
 
 template <class Arithmetic>
 void AttendPanels(const Job& job) {
-  const int panel_rows = ChoosePanelRows(job);
-  const TileShape shape{EvenTileKeys(job.task.keys, Arithmetic::kTileKeys, Arithmetic::kBlockKeys), 1};
+  const int panel_rows = Arithmetic::kNarrow ? kNarrowPanelRows : ChoosePanelRows(job);
+  const int longer = Arithmetic::kNarrow || panel_rows < kPanelRows ? kMaxTileKeys / kWideTileKeys : 1;
+  const TileShape shape{
+      EvenTileKeys(job.task.keys, longer * Arithmetic::kTileKeys, longer * kWideTileKeys, Arithmetic::kBlockKeys), 1};
   [[maybe_unused]] const typename Arithmetic::Scope scope{};
   int walked = 0;
   const auto attend = [&](const KeyTile& tile, const KeyTile& next) {

@@ -83,9 +83,11 @@ struct StoreScores {
 
 struct AddToValues {
   static constexpr bool kAlongChannels = false;
-  const Vec* decay;  // of the earlier sums
+  const Vec* decay;  // of the earlier sums; null if there are none
 
-  OA_INLINE void operator()(float* at, int v, Vec sum) const { Store(at, MulAdd(Load(at), decay[v], sum)); }
+  OA_INLINE void operator()(float* at, int v, Vec sum) const {
+    Store(at, decay ? MulAdd(Load(at), decay[v], sum) : sum);
+  }
 };
 
 // Keys or values, where a product finds them.
@@ -97,9 +99,10 @@ struct StridedRows {
 // What the arithmetics that multiply in vector registers share.
 template <class Self>
 struct OnVectors {
-  struct Scope {};                      // what a thread holds while it multiplies
-  static constexpr int kKeyStep = 2;    // a panel's keys start at a multiple of this
-  static constexpr int kTileKeys = 96;  // a panel's scores stay in L1
+  struct Scope {};                        // what a thread holds while it multiplies
+  static constexpr bool kNarrow = false;  // whether its panels always are
+  static constexpr int kKeyStep = 2;      // a panel's keys start at a multiple of this
+  static constexpr int kTileKeys = 96;    // a wide panel's scores stay in L1
   static constexpr float kSlack = 0;    // how far a row's `max` may lag, in powers of two, to spare rescaling its sums
   static constexpr int kBlockKeys = 6;  // a tile is best a multiple of this
 
@@ -121,7 +124,22 @@ struct FloatArithmetic : OnVectors<FloatArithmetic> {
   static constexpr int kPerWord = 1;
 
   static OA_INLINE void Accumulate(Vec& sum, Vec a, Vec b) { AddProduct(sum, a, b); }
-  static OA_INLINE void PackQuery(float*, int) {}
+
+  template <class Use>
+  static OA_INLINE void WithRowFormat(DataType type, Use use) {
+    WithDataFormat(type, use);
+  }
+
+  // A vector of words from `count` channels, of which read(first, count) gives a vector.
+  template <class Read>
+  static OA_INLINE Vec ToWords(int count, Read read) {
+    return read(0, count);
+  }
+
+  static OA_INLINE bool ReadsKeysInPlace(const AttentionProblem& p, const KeyTile&) {
+    return p.cache.type == DataType::kFloat32;
+  }
+
   static OA_INLINE Vec Weight(Vec power) { return Exp2(power); }
 
   // Takes the weights of two keys, and returns `sum` with both added.
@@ -157,6 +175,11 @@ OA_INLINE Words RoundToPairs(Vec first, Vec second) {
   const Words order = Words(LaneNumbers()) * 0x10001 + (kLanes << 16);
   return Words(_mm512_permutexvar_epi16(__m512i(order), __m512i(RoundToBFloat16(first, second))));
 }
+
+// As the processors that multiply pairs can write it.
+struct NativeBFloat16 : BFloat16 {
+  static OA_INLINE void Encode(void* to, Vec x) { Store(to, _mm512_cvtneps_pbh(x)); }
+};
 #else
 OA_INLINE Words RoundToBFloat16(Vec low, Vec high) {
   Words both;
@@ -168,6 +191,8 @@ OA_INLINE Words RoundToBFloat16(Vec low, Vec high) {
 OA_INLINE Words RoundToPairs(Vec first, Vec second) {
   return BFloat16::Round(first) >> 16 | (BFloat16::Round(second) & 0xffff0000);
 }
+
+using NativeBFloat16 = BFloat16;
 #endif
 
 // Operands as pairs of bfloat16, from a cache of that type or of float32. Queries and weights are rounded too, as on a
@@ -176,8 +201,8 @@ struct PackedPairs {
   static constexpr int kPerWord = 2;
 
   template <class Use>
-  static OA_INLINE void WithPairSource(DataType type, Use use) {
-    type == DataType::kFloat32 ? use(Float32{}) : use(BFloat16{});
+  static OA_INLINE void WithRowFormat(DataType type, Use use) {
+    type == DataType::kFloat32 ? use(Float32{}) : use(NativeBFloat16{});
   }
 
   // Its error of 1e-4 is far below that of the rounding.
@@ -196,34 +221,41 @@ struct PackedPairs {
     return F::kBits == 16 ? Words(first) >> 16 | Words(second) : RoundToPairs(first, second);
   }
 
-  // `from` may be `to`, which gets zeros up to a whole vector of words.
-  template <class F>
-  static OA_INLINE void PackRow(const void* from, int channels, float* to) {
-    for (int i = 0; i < channels; i += 2 * kLanes) {
-      if (F::kBits == 16 && i + 2 * kLanes <= channels) {
-        Store(to + i / 2, Load(static_cast<const char*>(from) + 2 * i));
-        continue;
-      }
-      const Vec low = Read<F>(from, i, channels - i),
-                high = i + kLanes < channels ? Read<F>(from, i + kLanes, channels - i - kLanes) : Vec{};
-      Store(to + i / 2, RoundToBFloat16(low, high));
-    }
+  template <class Read>
+  static OA_INLINE Vec ToWords(int count, Read read) {
+    return Vec(RoundToBFloat16(read(0, count), count > kLanes ? read(kLanes, count - kLanes) : Vec{}));
   }
 
-  static OA_INLINE void PackQuery(float* row, int channels) { PackRow<Float32>(row, channels, row); }
+  // Up to two vectors of a row's channels, and then zeros.
+  template <class F>
+  static OA_INLINE Vec ReadWords(const char* row, int channel, int count) {
+    if (F::kBits == 16)
+      return count == 2 * kLanes ? Load(row + 2 * channel) : LoadFewBytes(row + 2 * channel, 2 * count);
+    return ToWords(count, [&](int i, int n) OA_INLINE_LAMBDA { return Read<F>(row, channel + i, n); });
+  }
+
+  // The products may read whole squares of aligned vectors.
+  static OA_INLINE bool ReadsKeysInPlace(const AttentionProblem& p, const KeyTile& tile) {
+    const uintptr_t bytes = reinterpret_cast<uintptr_t>(tile.key[0]) | p.cache.key.row_stride | 2 * p.head_size;
+    return p.cache.type == DataType::kBFloat16 && bytes % sizeof(Vec) == 0 && tile.count % kLanes == 0;
+  }
 
   // A word holds two channels of a key.
   static void PackKeys(DataType type, const char* const* rows, int count, int channels, float* to) {
     const int stride = PackedStride(CeilDiv(channels, 2));
-    WithPairSource(type, [&](auto format) OA_INLINE_LAMBDA {
-      for (int row = 0; row < count; ++row) PackRow<decltype(format)>(rows[row], channels, to + row * stride);
+    WithRowFormat(type, [&](auto format) OA_INLINE_LAMBDA {
+      for (int row = 0; row < count; ++row, to += stride) {
+        ForEachVector<2>(channels, [&](int i, int n) OA_INLINE_LAMBDA {
+          Store(to + i / 2, ReadWords<decltype(format)>(rows[row], i, n));
+        });
+      }
     });
   }
 
   // A word holds one channel of two keys.
   static void PackValues(DataType type, const char* const* rows, int count, int channels, float* to) {
     const int stride = PackedStride(channels);
-    WithPairSource(type, [&](auto format) OA_INLINE_LAMBDA {
+    WithRowFormat(type, [&](auto format) OA_INLINE_LAMBDA {
       for (int row = 0; row < count; row += 2, to += stride) {
         ForEachVector(channels, [&](int i, int n)
                                     OA_INLINE_LAMBDA { Store(to + i, ReadPairs<decltype(format)>(rows + row, i, n)); });

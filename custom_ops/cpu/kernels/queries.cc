@@ -83,7 +83,7 @@ void DescribeRows(Job& job) {
 }
 
 bool ChangesQueries(const AttentionProblem& p) {
-  return p.type != DataType::kFloat32 || p.query_norm.weight || p.rotation.width || p.cache.key_scale.data;
+  return p.query_norm.weight || p.rotation.width || p.cache.key_scale.data;
 }
 
 void PrepareQueries(const Job& job, int first_row, int rows) {

@@ -11,25 +11,42 @@ namespace oa::cpu::OA_ISA {
 // operand as it lies, and V once it is transposed. Depths are padded with zeros to whole tiles.
 struct TileArithmetic : PackedPairs {
   using Scope = Tiles;
+  // Storing a tile takes a Xeon 6 ns to L1 and 24 ns to L2. Narrow panels keep their scores there, for twice the keys.
+  static constexpr bool kNarrow = true;
   static constexpr int kKeyStep = 2 * kLanes;
-  static constexpr int kTileKeys = kMaxTileKeys;
+  static constexpr int kTileKeys = kWideTileKeys;
   static constexpr int kBlockKeys = kKeyStep;
   static constexpr int kValueStride = kMaxTileKeys / 2 + 16;
 
   static constexpr float kSlack = 4;
 
+  // The softmax takes longer than the products here, and cutting the weights short saves a fifth of it. They are raised
+  // by what that takes away on average, so their error is nearly that of rounding.
+  static OA_INLINE Vec Weight(Vec power) { return Exp2<3>(power, 1.0028f); }
+
+  static OA_INLINE Vec StoreWeights(float* to, int, Vec first, Vec second, Vec sum) {
+    const Words low = Words(first) & 0xffff0000, high = Words(second) & 0xffff0000;
+    Store(to, low >> 16 | high);
+    return sum + (Vec(low) + Vec(high));
+  }
+
   // To [channel, pair of keys].
   static void PackValues(DataType type, const char* const* rows, int count, int channels, float* to) {
-    WithPairSource(type, [&](auto format) OA_INLINE_LAMBDA {
+    WithRowFormat(type, [&](auto format) OA_INLINE_LAMBDA {
       for (int first = 0; first < count; first += kKeyStep) {
-        ForEachVector(channels, [&](int i, int n) OA_INLINE_LAMBDA {
-          alignas(Vec) float square[kLanes * kLanes];
+        ForEachVector<2>(channels, [&](int i, int n) OA_INLINE_LAMBDA {
+          alignas(Vec) float squares[2][kLanes * kLanes];  // of the even channels and of the odd ones
           for (int pair = 0, key = first; pair < kLanes; ++pair, key += 2) {
-            Store(square + pair * kLanes, key < count ? ReadPairs<decltype(format)>(rows + key, i, n) : Words{});
+            const Words a = key < count ? Words(ReadWords<decltype(format)>(rows[key], i, n)) : Words{};
+            const Words b = key < count ? Words(ReadWords<decltype(format)>(rows[key + 1], i, n)) : Words{};
+            Store(squares[0] + pair * kLanes, (a & 0xffff) | b << 16);
+            Store(squares[1] + pair * kLanes, a >> 16 | (b & 0xffff0000));
           }
-          ForEachColumn(square, kLanes, [&](int channel, Vec column) OA_INLINE_LAMBDA {
-            Store(to + (i + channel) * kValueStride + first / 2, column);
-          });
+          for (int odd = 0; odd < 2; ++odd) {
+            ForEachColumn(squares[odd], kLanes, [&](int word, Vec column) OA_INLINE_LAMBDA {
+              if (2 * word < n) Store(to + (i + 2 * word + odd) * kValueStride + first / 2, column);
+            });
+          }
         });
       }
     });
@@ -52,6 +69,7 @@ struct TileArithmetic : PackedPairs {
 
   template <int Vectors>
   static OA_INLINE void Multiply(const Product& product, Prefetcher& prefetcher, AddToValues finish) {
+    if (!finish.decay) return MultiplySquares<false>(product, Vectors, prefetcher);
     for (int v = 0; v < Vectors; ++v) {
       const Vec decay = finish.decay[v];
       if (!AnyLane(decay != 1.f)) continue;
@@ -80,12 +98,12 @@ struct TileArithmetic : PackedPairs {
           Tiles::Clear<0>(), Tiles::Clear<1>(), Tiles::Clear<2>(), Tiles::Clear<3>();
         }
         for (int k = 0; k < product.depth; k += kLanes) {
-          Tiles::Fetch<4>(left + k, product.column_stride);
+          Tiles::Stream<4>(left + k, product.column_stride);
           Tiles::Fetch<6>(right + k * row, row);
           Tiles::Multiply<0, 4, 6>();
           if (two_right) Tiles::Fetch<7>(right + k * row + kLanes, row), Tiles::Multiply<1, 4, 7>();
           if (!two_left) continue;
-          Tiles::Fetch<5>(left + kLanes * product.column_stride + k, product.column_stride);
+          Tiles::Stream<5>(left + kLanes * product.column_stride + k, product.column_stride);
           Tiles::Multiply<2, 5, 6>();
           if (two_right) Tiles::Multiply<3, 5, 7>();
         }

@@ -164,12 +164,14 @@ OA_INLINE float ReadOne(const void* row, int channel) {
   }
 }
 
-// Calls step(channel, count) for each vector of a row. The count is a constant, except in the last, partial one.
-template <class Step>
+// Calls step(channel, count) for each vector of a row, or for several at a time. The count is a constant, except in the
+// last, partial step.
+template <int Vectors = 1, class Step>
 OA_INLINE void ForEachVector(int channels, Step step) {
+  constexpr int kStep = Vectors * kLanes;
   int channel = 0;
-  for (; channel + kLanes <= channels; channel += kLanes) step(channel, kLanes);
-  if (channel < channels) step(channel, (channels - channel) & (kLanes - 1));
+  for (; channel + kStep <= channels; channel += kStep) step(channel, kStep);
+  if (channel < channels) step(channel, (channels - channel) & (kStep - 1));
 }
 
 // Calls use(F{}) with the format of a data type.

@@ -32,20 +32,20 @@ inline constexpr float kLog2E = 1.44269504f;
 
 // 2^x for x up to 127, and exactly 1 at 0. The relative error is 1e-7, or 1e-4 with a `Degree` of 3. NaN stays NaN.
 // A result may be subnormal, and then slow to compute and to use, outside a FlushSubnormals.
+// A constant `factor` costs nothing.
 template <int Degree = 5>
-OA_INLINE Vec Exp2(Vec x) {
+OA_INLINE Vec Exp2(Vec x, float factor = 1) {
+  const auto fit = [factor](Vec f, auto... terms) OA_INLINE_LAMBDA { return Polynomial(f, factor, factor * terms...); };
 #ifdef OA_SIMD_AVX512
   // Both instructions round x down. The polynomials are minimax fits on [0, 1].
   const Vec f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-  if (Degree == 3) return _mm512_scalef_ps(Polynomial(f, 1.f, 0.695116818f, 0.22764495f, 0.0770670846f), x);
-  return _mm512_scalef_ps(Polynomial(f, 1.f, 0.693151295f, 0.240164444f, 0.0557999127f, 0.00901702978f, 0.00186713017f),
-                          x);
+  if (Degree == 3) return _mm512_scalef_ps(fit(f, 0.695116818f, 0.22764495f, 0.0770670846f), x);
+  return _mm512_scalef_ps(fit(f, 0.693151295f, 0.240164444f, 0.0557999127f, 0.00901702978f, 0.00186713017f), x);
 #else
   // The exponent -127 is that of 0. The polynomial is the minimax fit on [-1/2, 1/2].
   x = Larger(Splat(-127), x);
   const Vec biased = x + (kRounder + 127), f = x - (biased - (kRounder + 127));
-  return Polynomial(f, 1.f, 0.693146978f, 0.240222421f, 0.0555073375f, 0.00967151297f, 0.00132647274f) *
-         Vec(Words(biased) << 23);
+  return fit(f, 0.693146978f, 0.240222421f, 0.0555073375f, 0.00967151297f, 0.00132647274f) * Vec(Words(biased) << 23);
 #endif
 }
 

@@ -34,6 +34,12 @@ class Tiles {
     asm volatile("tileloadd (%0,%1,4), %%tmm%c2" ::"r"(from), "r"(stride), "n"(Tile) : "memory");
   }
 
+  // For what need not stay in L1.
+  template <int Tile>
+  static OA_INLINE void Stream(const float* from, int64_t stride) {
+    asm volatile("tileloaddt1 (%0,%1,4), %%tmm%c2" ::"r"(from), "r"(stride), "n"(Tile) : "memory");
+  }
+
   template <int Tile>
   static OA_INLINE void Put(float* to, int64_t stride) {
     asm volatile("tilestored %%tmm%c2, (%0,%1,4)" ::"r"(to), "r"(stride), "n"(Tile) : "memory");
@@ -60,6 +66,11 @@ class Tiles {
   template <int Tile>
   static void Fetch(const float* from, int64_t stride) {
     for (int i = 0; i < kLanes; ++i) tiles_[Tile][i] = Load(from + i * stride);
+  }
+
+  template <int Tile>
+  static void Stream(const float* from, int64_t stride) {
+    Fetch<Tile>(from, stride);
   }
 
   template <int Tile>
