@@ -22,6 +22,10 @@ constexpr int kSplitAlignment = 16;  // the smallest page
 constexpr int kMaxPrefillRows = 512;
 constexpr int kMaxDecodeRows = 128;
 // Short tasks go to a worker in runs: neighbouring heads share pages, and each task fetches for the next.
+constexpr int kCyclesPerBundle = 20'000;  // of the heads in one prefill task
+static_assert(kCyclesPerBundle < 2 * kMinSplitCycles, "the splits of a prefill tile have one KV head");
+constexpr int kFewestRowsApart = 32;  // that get a tile of their own for sharing no key with their neighbours
+constexpr int kHalvedTasks = 16;
 constexpr int kCyclesPerRun = 1'000'000, kLongestRun = 16;
 
 class Tiler {
@@ -47,12 +51,12 @@ class Tiler {
         heads.member_step = step;
         CutRows(s, heads, cuts);
       }
-      const int together = HeadsTogether(s);
+      const int together = cuts.size() == 1 && !cuts[0].tile.decode ? HeadsInTurn(cuts[0]) : HeadsTogether(s);
       for (int kv_head = 0; kv_head < p_.kv_heads; kv_head += together) {
         for (Task task : cuts) {
           task.tile.kv_head = kv_head;
           task.tile.kv_heads = std::min(together, p_.kv_heads - kv_head);
-          task.cycles = Cycles(task.tile, task.keys);
+          task.cycles *= task.tile.kv_heads;
           visit(task);
         }
       }
@@ -83,11 +87,33 @@ class Tiler {
     return std::min<int>(p_.kv_heads, kMaxDecodeRows / rows);
   }
 
+  // The tasks are listed by one thread while the others wait, and handed out through one counter.
+  int HeadsInTurn(const Task& cut) const {
+    const int64_t most =
+        std::min<int64_t>(kCyclesPerBundle / cut.cycles, int64_t{p_.batch} * p_.kv_heads / kWantedTiles);
+    return CeilDiv(p_.kv_heads, CeilDiv<int>(p_.kv_heads, std::clamp<int64_t>(most, 1, p_.kv_heads)));
+  }
+
+  // Where the last queries before `end` begin that no tile may join with earlier ones: a row of the block layout, or a
+  // text among packed ones.
+  int GroupBegin(const Sequence& s, const QueryTile& tile, int end) const {
+    const int first =
+        p_.mask.blocks.rows ? std::max(end - 1 - (s.query_position + end - 1) % p_.mask.blocks.block_size, 0) : 0;
+    if (!p_.mask.reaches) return first;
+    const int fewest = CeilDiv(kFewestRowsApart, tile.members);
+    int lowest_key = kMaxLength;
+    for (int query = end - 1; query >= first + fewest; --query) {
+      lowest_key = std::min(lowest_key, ReachOf(p_, s, tile.entry, query).some.begin);
+      const KeyRange before = ReachOf(p_, s, tile.entry, query - 1).some;
+      if (end - query >= fewest && !before.Empty() && before.end <= lowest_key) return query;
+    }
+    return first;
+  }
+
   // The last queries come first, because under a causal mask they take the longest.
   void CutRows(const Sequence& s, QueryTile tile, std::vector<Task>& cuts) const {
     for (int end = s.queries, begin; end > 0; end = begin) {
-      begin = 0;
-      if (p_.mask.blocks.rows) begin = std::max(end - 1 - (s.query_position + end - 1) % p_.mask.blocks.block_size, 0);
+      begin = GroupBegin(s, tile, end);
       const int64_t rows = int64_t{end - begin} * tile.members;
       tile.decode = rows <= limits_.decode_rows || p_.qk;
       const int64_t step = tile.decode ? prefill_rows_ : EvenRows(rows);
@@ -96,15 +122,16 @@ class Tiler {
         tile.skipped = static_cast<int>(row % tile.members);
         tile.rows = static_cast<int>(std::min(step, rows - row));
         const KeyRange keys = ReachOfQueries(p_, s, tile.entry, tile.first_query, tile.Query(tile.rows - 1)).some;
-        cuts.push_back({tile, keys, 0, 1, 0, 0});
+        cuts.push_back({tile, keys, 0, 1, 0, Cycles(tile, keys)});
       }
     }
   }
 
+  // Of one KV head.
   float Cycles(const QueryTile& tile, KeyRange keys) const {
     constexpr int kSetUpKeys = 16;  // preparing a row and writing its output cost about as much as this many keys
     const float channels =
-        1.f * (std::max(keys.end - keys.begin, 0) + kSetUpKeys) * tile.kv_heads * (p_.head_size + p_.value_head_size);
+        1.f * (std::max(keys.end - keys.begin, 0) + kSetUpKeys) * (p_.head_size + p_.value_head_size);
     return channels * tile.rows / (2 * limits_.lanes) + CyclesToMove(channels * RowBytes(p_.cache.type, 2) / 2);
   }
 
@@ -119,10 +146,12 @@ int WantedSplits(double cycles) {
   return static_cast<int>(std::clamp<double>(cycles / kCyclesPerExtraSplit, kFewestSplits, kMostSplits));
 }
 
-int CountSplits(const Task& task, double all_cycles) {
+int CountSplits(const Task& task, int64_t tiles, double all_cycles) {
   if (task.cycles < 2 * kMinSplitCycles) return 1;
   const int64_t keys = task.keys.end - task.keys.begin;
-  const int64_t fair = std::llround(WantedSplits(all_cycles) * (task.cycles / all_cycles));
+  // Merging the many rows of a prefill tile is slow, so where such tiles are plenty only a very long one is split.
+  const double share = task.cycles / all_cycles / (!task.tile.decode && 4 * tiles >= 3 * kWantedTiles ? 2 : 1);
+  const int64_t fair = std::llround(WantedSplits(all_cycles) * share);
   // Starting and merging a split cost more with each of its heads, so short ones only serve to even out the threads.
   const int64_t short_ones = std::min<int64_t>(keys * task.tile.kv_heads / kMinSplitKeys, WantedSplits(all_cycles) / 2);
   const int64_t long_ones = keys / kMinSplitKeys;
@@ -139,7 +168,7 @@ int SplitBegin(KeyRange keys, int split, int splits) {
 }
 
 void AddTasks(Schedule& schedule, const Task& whole, int splits) {
-  const int rows = whole.tile.rows * whole.tile.kv_heads;
+  const int rows = whole.tile.rows * (whole.tile.decode ? whole.tile.kv_heads : 1);
   schedule.max_rows = std::max(schedule.max_rows, rows);
   if (whole.tile.decode) schedule.max_decode_rows = std::max(schedule.max_decode_rows, rows);
   schedule.any_prefill |= !whole.tile.decode;
@@ -156,6 +185,36 @@ void AddTasks(Schedule& schedule, const Task& whole, int splits) {
   schedule.max_partial_rows = std::max(schedule.max_partial_rows, rows);
 }
 
+// Leaves `task` the first half of its panels, and returns the rest.
+Task Halve(Task& task, int panel_rows) {
+  Task rest = task;
+  const int rows = RoundUp(task.tile.rows / 2, panel_rows);
+  rest.tile.first_query = task.tile.Query(rows);
+  rest.tile.skipped = (task.tile.skipped + rows) % task.tile.members;
+  rest.tile.rows -= rows;
+  rest.cycles *= 1.f * rest.tile.rows / task.tile.rows;
+  task.tile.rows = rows;
+  task.cycles -= rest.cycles;
+  return rest;
+}
+
+// The threads end together if the last tasks get ever shorter, and the very last are short.
+void Taper(Schedule& schedule, int sorted, double cycles, int panel_rows) {
+  const auto sort_last = [&](int64_t count) {
+    const auto longer = [](const Task& a, const Task& b) { return a.cycles > b.cycles; };
+    Task *end = schedule.tasks + schedule.count, *begin = end - std::min(schedule.count, count);
+    if (!std::is_sorted(begin, end, longer)) std::stable_sort(begin, end, longer);
+  };
+  sort_last(sorted);
+  const int64_t whole = schedule.count;
+  for (int64_t i = std::max<int64_t>(whole - kHalvedTasks, 0); i < whole; ++i) {
+    Task& task = schedule.tasks[i];
+    const bool large = task.cycles * (2 * kWantedTiles) > cycles && 2 * task.tile.rows >= 3 * panel_rows;
+    if (large && !task.tile.decode && task.splits == 1) schedule.tasks[schedule.count++] = Halve(task, panel_rows);
+  }
+  sort_last(schedule.count - whole + kHalvedTasks);
+}
+
 }  // namespace
 
 Schedule MakeSchedule(const AttentionProblem& p, const TileLimits& limits, Scratch& scratch) {
@@ -169,21 +228,17 @@ Schedule MakeSchedule(const AttentionProblem& p, const TileLimits& limits, Scrat
   // Rounding gives a split tile at most 4/3 of its share of the splits.
   const int max_partials = 2 * WantedSplits(cycles);
   const size_t counter_bytes = RoundUp<size_t>(max_partials * sizeof(std::atomic<int>), kCacheLine);
-  char* memory = static_cast<char*>(scratch.Allocate(counter_bytes + (tiles + max_partials) * sizeof(Task)));
+  char* memory =
+      static_cast<char*>(scratch.Allocate(counter_bytes + (tiles + max_partials + kHalvedTasks) * sizeof(Task)));
   schedule.finished_splits = reinterpret_cast<std::atomic<int>*>(memory);
   schedule.tasks = reinterpret_cast<Task*>(memory + counter_bytes);
   // Writing `qk` needs a row's final sum, so it keeps the row in one task.
-  tiler.ForEachTile([&](const Task& task) { AddTasks(schedule, task, p.qk ? 1 : CountSplits(task, cycles)); });
+  tiler.ForEachTile([&](const Task& task) { AddTasks(schedule, task, p.qk ? 1 : CountSplits(task, tiles, cycles)); });
   for (int i = 0; i < schedule.partials; ++i) new (schedule.finished_splits + i) std::atomic<int>(0);
 
-  // The threads end together if the last tasks get ever shorter.
+  Taper(schedule, max_partials, cycles, limits.panel_rows);
   schedule.workers = CountWorkers(schedule.count, cycles);
   schedule.longest_run = static_cast<int>(std::clamp<double>(kCyclesPerRun * schedule.count / cycles, 1, kLongestRun));
-  if (schedule.workers > 1) {
-    Task* end = schedule.tasks + schedule.count;
-    std::sort(end - std::min<int64_t>(schedule.count, max_partials), end,
-              [](const Task& a, const Task& b) { return a.cycles > b.cycles; });
-  }
   return schedule;
 }
 

@@ -14,7 +14,9 @@ namespace oa::cpu {
 struct QueryTile {
   int entry;
   int kv_head;
-  int kv_heads;     // above 1 in a decode tile over a cache that interleaves its heads; each has `rows` rows
+  // Each has `rows` rows. A decode tile reads several at once from a cache that interleaves them. A short prefill tile
+  // has several, and takes them in turn.
+  int kv_heads;
   int member;       // the first head's place in its group
   int members;      // heads to a token
   int member_step;  // between those heads

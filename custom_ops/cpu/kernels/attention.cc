@@ -69,13 +69,29 @@ size_t LayOutWorkspace(const AttentionProblem& p, const Schedule& schedule, char
 }
 
 void RunJob(Job& job, const Schedule& schedule, float* partials) {
-  [[maybe_unused]] const FlushSubnormals flushing;
   const bool decode = job.task.tile.decode, split = job.task.splits > 1;
   DescribeRows(job);
   decode ? AttendDecode(job) : AttendPrefill(job);
   if (split && !MergeSplits(job, schedule, partials)) return;
   if (job.p.qk) WriteQk(job);
   if (decode || split) WriteOutput(job, 0, job.rows);
+}
+
+// One job for a decode task, and one for each KV head of a prefill task.
+void RunJobs(const AttentionProblem& p, const Options& options, const Schedule& schedule, const Task& whole,
+             const Task* next, const Workspace& memory, float* partials) {
+  [[maybe_unused]] const FlushSubnormals flushing;
+  const Sequence sequence = ResolveSequence(p, whole.tile.entry);
+  Task after = whole;
+  if (!whole.tile.decode) after.tile.kv_heads = 1;
+  for (const int end = whole.tile.kv_head + whole.tile.kv_heads; after.tile.kv_head < end;) {
+    const Task task = after;
+    after.tile.kv_head += task.tile.kv_heads;
+    Job job{p,        task,   after.tile.kv_head < end ? &after : next,
+            sequence, memory, task.tile.rows * task.tile.kv_heads,
+            options};
+    RunJob(job, schedule, partials);
+  }
 }
 
 }  // namespace
@@ -98,15 +114,8 @@ void RunAttention(const AttentionPlan& plan, const Options& options, ThreadPool&
                     [&](int worker, int64_t index, int64_t next) {
                       Workspace memory;
                       LayOutWorkspace(p, schedule, bytes + worker * worker_bytes, memory);
-                      const Task& task = schedule.tasks[index];
-                      Job job{p,
-                              task,
-                              next < 0 ? nullptr : schedule.tasks + next,
-                              ResolveSequence(p, task.tile.entry),
-                              memory,
-                              task.tile.rows * task.tile.kv_heads,
-                              options};
-                      RunJob(job, schedule, reinterpret_cast<float*>(bytes + workers_bytes));
+                      RunJobs(p, options, schedule, schedule.tasks[index], next < 0 ? nullptr : schedule.tasks + next,
+                              memory, reinterpret_cast<float*>(bytes + workers_bytes));
                     });
   CopyCache(plan.after, p, pool);
 }

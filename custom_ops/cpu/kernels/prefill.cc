@@ -159,6 +159,7 @@ OA_INLINE void AimAtQueries(const Job& job, int row, int panel_rows, Prefetcher&
   if (!job.next_task || job.next_task->tile.decode) return;
   QueryTile tile = job.next_task->tile;
   tile.rows = Min(tile.rows, panel_rows);
+  tile.kv_heads = 1;
   ListRows(p, tile, ResolveSequence(p, tile.entry), job.memory.next_rows);
   prefetcher.Add(job.memory.next_rows.input, tile.rows, bytes);
 }
