@@ -32,8 +32,9 @@ struct KeyTile {
   // How many of the keys lie before `limit`.
   OA_SHARED int CountBefore(int limit) const {
     if (position[count - 1] < limit) return count;
-    int before = 0;
-    while (position[before] < limit) ++before;
+    // Positions are a step or more apart.
+    int before = Min(Max(limit - position[0], 0), count - 1);
+    while (before > 0 && position[before - 1] >= limit) --before;
     return before;
   }
 };

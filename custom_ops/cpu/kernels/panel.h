@@ -75,6 +75,7 @@ class Panel {
     const int begin = tile.CountBefore(reach_.some.begin), end = tile.CountBefore(reach_.some.end);
     first_key_ = Min(begin, operands.count - 2) & -Arithmetic::kKeyStep;
     keys_ = begin < end ? RoundUp(end, 2) - first_key_ : 0;
+    if (kSkipsCorners<Vectors, kBlockColumns<Vectors>> && keys_ && reach_.HasGaps()) FindSharedKeys();
   }
 
   // Says whether there are any. Where it `begins`, it overwrites the panel's values.
@@ -91,6 +92,15 @@ class Panel {
   }
 
  private:
+  // Even numbers, counted from `first_key_`.
+  void FindSharedKeys() {
+    const int *begin = job_.memory.begin + first_row_ + kLanes, *end = job_.memory.end + first_row_;
+    KeyRange hull = NoKeys();
+    for (int i = 0; i < kLanes; ++i) hull = Hull(hull, {begin[i], end[i]});
+    shared_.begin = Min(Max(tile_.CountBefore(hull.begin) - first_key_, 0), keys_ - 2) & -2;
+    shared_.end = Max(RoundUp(tile_.CountBefore(hull.end), 2) - first_key_, shared_.begin);
+  }
+
   void MultiplyKeys(Prefetcher& prefetcher) const {
     // A bias with a row for each query is needed next, and those lie far apart.
     const ScoreBias& bias = job_.p.scoring.bias;
@@ -100,7 +110,7 @@ class Panel {
     const StridedRows keys = operands_.keys;
     const int depth = CeilDiv(job_.p.head_size, Arithmetic::kPerWord);
     Arithmetic::template Multiply<Vectors>({place_.queries, keys.data + first_key_ * keys.stride, depth, 1, keys.stride,
-                                            CountReadable(), job_.memory.scores},
+                                            CountReadable(), job_.memory.scores, shared_},
                                            prefetcher, StoreScores{});
   }
 
@@ -189,10 +199,10 @@ class Panel {
   }
 
   void AddValues(const Vec* decay, Prefetcher& prefetcher) const {
-    Arithmetic::template Multiply<Vectors>(
-        Arithmetic::template ValueProduct<Vectors>(job_.memory.scores, operands_.values, first_key_, CountReadable(),
-                                                   job_.p.value_head_size, place_.values),
-        prefetcher, AddToValues{decay});
+    Product product = Arithmetic::template ValueProduct<Vectors>(
+        job_.memory.scores, operands_.values, first_key_, CountReadable(), job_.p.value_head_size, place_.values);
+    product.shared = {shared_.begin / Arithmetic::kPerWord, shared_.end / Arithmetic::kPerWord};
+    Arithmetic::template Multiply<Vectors>(product, prefetcher, AddToValues{decay});
   }
 
   const Job& job_;
@@ -203,6 +213,7 @@ class Panel {
   const Reach reach_;
   int first_key_;
   int keys_;
+  KeyRange shared_{0, kMaxLength};  // see Product
 };
 
 }  // namespace oa::cpu::OA_ISA

@@ -221,8 +221,9 @@ template <class Arithmetic>
 void AttendPanels(const Job& job) {
   const int panel_rows = Arithmetic::kNarrow ? kNarrowPanelRows : ChoosePanelRows(job);
   const int longer = Arithmetic::kNarrow || panel_rows < kPanelRows ? kMaxTileKeys / kWideTileKeys : 1;
-  const TileShape shape{
-      EvenTileKeys(job.task.keys, longer * Arithmetic::kTileKeys, longer * kWideTileKeys, Arithmetic::kBlockKeys), 1};
+  const TileShape shape{EvenTileKeys(job.task.keys, longer * Arithmetic::kTileKeys, longer * kWideTileKeys,
+                                     longer > 1 ? kNarrowPanelRows : Arithmetic::kBlockKeys),
+                        1};
   [[maybe_unused]] const typename Arithmetic::Scope scope{};
   int walked = 0;
   const auto attend = [&](const KeyTile& tile, const KeyTile& next) {

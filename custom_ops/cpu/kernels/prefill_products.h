@@ -14,11 +14,18 @@ struct Product {
   int64_t depth_stride, column_stride;  // in `scalars`
   int columns;                          // at least 2; even, unless a column may be computed twice
   float* out;
+  // Under a window, the first keys are hidden from a panel's second vector and the last ones from its first. A product
+  // may skip those corners: these are the columns, or the steps of depth, that lie between them.
+  KeyRange shared{0, kMaxLength};
 };
 
 // As many columns as leave registers for one row of the panel and a scalar.
 template <int Vectors>
 inline constexpr int kBlockColumns = Min((kRegisters - 1 - Vectors) / Vectors, 8) / 2 * 2;
+
+// One vector needs eight columns to keep the multipliers busy.
+template <int Vectors, int Columns>
+inline constexpr bool kSkipsCorners = Vectors == 2 && Columns == 8;
 
 // Columns [first, end), a block at a time. The last block overlaps the one before if it must.
 // Not inlined: the loop needs nearly every register, and lost a tenth of its speed to its caller's variables.
@@ -34,23 +41,36 @@ __attribute__((noinline)) void MultiplyBlocks(const Product& product, int64_t fi
     const int64_t column = Min(first, end - Columns);
     const float *panel = product.panel, *scalars = product.scalars + column * column_stride;
     Vec sums[Columns][Vectors] = {};
-    const auto step = [&](int k) OA_INLINE_LAMBDA {
-      Vec rows[Vectors];
-      OA_UNROLL
-      for (int v = 0; v < Vectors; ++v) rows[v] = InRegister(Load(panel + (k * Vectors + v) * kLanes));
-      OA_UNROLL
-      for (int c = 0; c < Columns; ++c) {
-        const Vec scalar = Splat(scalars[k * depth_stride + c * column_stride]);
+    const auto advance = [&](int64_t steps, int first_vector, int end_vector) OA_INLINE_LAMBDA {
+      const auto step = [&](int k) OA_INLINE_LAMBDA {
+        Vec rows[Vectors];
         OA_UNROLL
-        for (int v = 0; v < Vectors; ++v) Arithmetic::Accumulate(sums[c][v], rows[v], scalar);
+        for (int v = first_vector; v < end_vector; ++v) rows[v] = InRegister(Load(panel + (k * Vectors + v) * kLanes));
+        OA_UNROLL
+        for (int c = 0; c < Columns; ++c) {
+          const Vec scalar = Splat(scalars[k * depth_stride + c * column_stride]);
+          OA_UNROLL
+          for (int v = first_vector; v < end_vector; ++v) Arithmetic::Accumulate(sums[c][v], rows[v], scalar);
+        }
+      };
+      for (const float* last = panel + (steps & -kUnrolled) * Vectors * kLanes; panel < last;) {
+        OA_UNROLL
+        for (int k = 0; k < kUnrolled; ++k) step(k);
+        panel += kUnrolled * Vectors * kLanes, scalars += kUnrolled * depth_stride;
       }
+      for (int k = steps & (kUnrolled - 1); k; --k, panel += Vectors * kLanes, scalars += depth_stride) step(0);
     };
-    for (const float* last = panel + depth / kUnrolled * kUnrolled * Vectors * kLanes; panel < last;) {
-      OA_UNROLL
-      for (int k = 0; k < kUnrolled; ++k) step(k);
-      panel += kUnrolled * Vectors * kLanes, scalars += kUnrolled * depth_stride;
+    if constexpr (kSkipsCorners<Vectors, Columns>) {
+      const KeyRange shared = product.shared;
+      const int64_t begin = Finish::kAlongChannels ? (column + Columns <= shared.begin) * depth : shared.begin;
+      const int64_t end =
+          Finish::kAlongChannels ? Max(begin, (column < shared.end) * depth) : Min<int64_t>(shared.end, depth);
+      advance(begin, 0, 1);
+      advance(end - begin, 0, 2);
+      advance(depth - end, 1, 2);
+    } else {
+      advance(depth, 0, Vectors);
     }
-    for (int k = depth % kUnrolled; k; --k, panel += Vectors * kLanes, scalars += depth_stride) step(0);
     float* out = product.out + column * Vectors * kLanes;
     OA_UNROLL
     for (int c = 0; c < Columns; ++c) {
