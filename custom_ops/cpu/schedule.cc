@@ -22,7 +22,7 @@ constexpr int kSplitAlignment = 16;  // the smallest page
 constexpr int kMaxPrefillRows = 512;
 constexpr int kMaxDecodeRows = 128;
 // Short tasks go to a worker in runs: neighbouring heads share pages, and each task fetches for the next.
-constexpr int kCyclesPerBundle = 20'000;  // of the heads in one prefill task
+constexpr int kCyclesPerBundle = 30'000;  // of the heads in one prefill task
 static_assert(kCyclesPerBundle < 2 * kMinSplitCycles, "the splits of a prefill tile have one KV head");
 constexpr int kFewestRowsApart = 32;  // that get a tile of their own for sharing no key with their neighbours
 constexpr int kHalvedTasks = 16;
@@ -31,31 +31,21 @@ constexpr int kCyclesPerRun = 1'000'000, kLongestRun = 16;
 class Tiler {
  public:
   Tiler(const AttentionProblem& p, const TileLimits& limits)
-      : p_(p), limits_(limits), prefill_rows_(ChoosePrefillRows()) {}
+      : p_(p), limits_(limits), prefill_rows_(ChoosePrefillRows()) {
+    cuts_.reserve(p.batch);
+    for (int entry = 0; entry < p.batch; ++entry) CutEntry(entry);
+  }
 
-  // Calls visit(task) for each query tile, unsplit. A head's tiles stay together, while its keys are in the cache.
+  // Calls visit(task) for each query tile, unsplit. Tiles that share keys stay together, while those are in the cache.
   template <class Visit>
   void ForEachTile(Visit visit) const {
-    const int step = p_.mask.blocks.rows ? p_.mask.blocks.layouts : 1;
-    std::vector<Task> cuts;
-    for (int entry = 0; entry < p_.batch; ++entry) {
-      const Sequence s = ResolveSequence(p_, entry);
-      if (s.queries == 0) continue;
-      // Every KV head is cut alike, and finding a tile's keys may take a look at each of its queries.
-      cuts.clear();
-      for (int member = 0; member < std::min(step, p_.group()); ++member) {
-        QueryTile heads{};
-        heads.entry = entry;
-        heads.member = member;
-        heads.members = CeilDiv(p_.group() - member, step);
-        heads.member_step = step;
-        CutRows(s, heads, cuts);
-      }
-      const int together = cuts.size() == 1 && !cuts[0].tile.decode ? HeadsInTurn(cuts[0]) : HeadsTogether(s);
-      for (int kv_head = 0; kv_head < p_.kv_heads; kv_head += together) {
-        for (Task task : cuts) {
+    for (auto first = cuts_.begin(), end = first; first != cuts_.end(); first = end) {
+      for (++end; end != cuts_.end() && SharesKeys(end[-1], *end);) ++end;
+      for (int kv_head = 0; kv_head < p_.kv_heads; kv_head += first->tile.kv_heads) {
+        for (auto cut = first; cut != end; ++cut) {
+          Task task = *cut;
           task.tile.kv_head = kv_head;
-          task.tile.kv_heads = std::min(together, p_.kv_heads - kv_head);
+          task.tile.kv_heads = std::min(task.tile.kv_heads, p_.kv_heads - kv_head);
           task.cycles *= task.tile.kv_heads;
           visit(task);
         }
@@ -64,11 +54,37 @@ class Tiler {
   }
 
  private:
+  // Every KV head is cut alike, and finding a tile's keys may take a look at each of its queries.
+  void CutEntry(int entry) {
+    const Sequence s = ResolveSequence(p_, entry);
+    if (s.queries == 0) return;
+    const int step = p_.mask.blocks.rows ? p_.mask.blocks.layouts : 1;
+    const size_t first = cuts_.size();
+    for (int member = 0; member < std::min(step, p_.group()); ++member) {
+      QueryTile heads{};
+      heads.entry = entry;
+      heads.kv_heads = HeadsTogether(s);
+      heads.member = member;
+      heads.members = CeilDiv(p_.group() - member, step);
+      heads.member_step = step;
+      CutRows(s, heads);
+    }
+    Task& last = cuts_.back();
+    if (cuts_.size() == first + 1 && !last.tile.decode) last.tile.kv_heads = HeadsInTurn(last);
+  }
+
+  // Otherwise it is better to stay with the same tokens, whose heads lie side by side.
+  static bool SharesKeys(const Task& a, const Task& b) {
+    const KeyRange both = Overlap(a.keys, b.keys);
+    return a.tile.entry == b.tile.entry && !both.Empty() && both.end - both.begin > (b.keys.end - b.keys.begin) / 2;
+  }
+
   // More rows share the packing of each key tile.
   int ChoosePrefillRows() const {
     const int64_t fitting = kPanelBytes / (sizeof(float) * (p_.head_size + p_.value_head_size));
     const int64_t tokens = p_.Tokens(p_.query_length);
-    const int64_t rows = std::min<int64_t>({fitting, tokens * p_.heads / kWantedTiles, kMaxPrefillRows});
+    const int64_t rows =
+        std::min<int64_t>(limits_.row_factor * std::min(fitting, tokens * p_.heads / kWantedTiles), kMaxPrefillRows);
     return RoundUp(static_cast<int>(std::max<int64_t>(rows, 64)), limits_.panel_rows);
   }
 
@@ -111,7 +127,7 @@ class Tiler {
   }
 
   // The last queries come first, because under a causal mask they take the longest.
-  void CutRows(const Sequence& s, QueryTile tile, std::vector<Task>& cuts) const {
+  void CutRows(const Sequence& s, QueryTile tile) {
     for (int end = s.queries, begin; end > 0; end = begin) {
       begin = GroupBegin(s, tile, end);
       const int64_t rows = int64_t{end - begin} * tile.members;
@@ -122,7 +138,7 @@ class Tiler {
         tile.skipped = static_cast<int>(row % tile.members);
         tile.rows = static_cast<int>(std::min(step, rows - row));
         const KeyRange keys = ReachOfQueries(p_, s, tile.entry, tile.first_query, tile.Query(tile.rows - 1)).some;
-        cuts.push_back({tile, keys, 0, 1, 0, Cycles(tile, keys)});
+        cuts_.push_back({tile, keys, 0, 1, 0, Cycles(tile, keys)});
       }
     }
   }
@@ -138,6 +154,7 @@ class Tiler {
   const AttentionProblem& p_;
   const TileLimits& limits_;
   const int prefill_rows_;
+  std::vector<Task> cuts_;  // the tiles of each entry's first KV heads, with the cycles of one
 };
 
 // The whole problem is cut into about this many splits. Each begins with memory idle, so few and long ones are best:
@@ -146,11 +163,11 @@ int WantedSplits(double cycles) {
   return static_cast<int>(std::clamp<double>(cycles / kCyclesPerExtraSplit, kFewestSplits, kMostSplits));
 }
 
-int CountSplits(const Task& task, int64_t tiles, double all_cycles) {
+int CountSplits(const Task& task, bool many_tiles, double all_cycles) {
   if (task.cycles < 2 * kMinSplitCycles) return 1;
   const int64_t keys = task.keys.end - task.keys.begin;
   // Merging the many rows of a prefill tile is slow, so where such tiles are plenty only a very long one is split.
-  const double share = task.cycles / all_cycles / (!task.tile.decode && 4 * tiles >= 3 * kWantedTiles ? 2 : 1);
+  const double share = task.cycles / all_cycles / (!task.tile.decode && many_tiles ? 2 : 1);
   const int64_t fair = std::llround(WantedSplits(all_cycles) * share);
   // Starting and merging a split cost more with each of its heads, so short ones only serve to even out the threads.
   const int64_t short_ones = std::min<int64_t>(keys * task.tile.kv_heads / kMinSplitKeys, WantedSplits(all_cycles) / 2);
@@ -232,8 +249,10 @@ Schedule MakeSchedule(const AttentionProblem& p, const TileLimits& limits, Scrat
       static_cast<char*>(scratch.Allocate(counter_bytes + (tiles + max_partials + kHalvedTasks) * sizeof(Task)));
   schedule.finished_splits = reinterpret_cast<std::atomic<int>*>(memory);
   schedule.tasks = reinterpret_cast<Task*>(memory + counter_bytes);
+  const bool many_tiles = 4 * tiles * limits.row_factor >= 3 * kWantedTiles;
   // Writing `qk` needs a row's final sum, so it keeps the row in one task.
-  tiler.ForEachTile([&](const Task& task) { AddTasks(schedule, task, p.qk ? 1 : CountSplits(task, tiles, cycles)); });
+  tiler.ForEachTile(
+      [&](const Task& task) { AddTasks(schedule, task, p.qk ? 1 : CountSplits(task, many_tiles, cycles)); });
   for (int i = 0; i < schedule.partials; ++i) new (schedule.finished_splits + i) std::atomic<int>(0);
 
   Taper(schedule, max_partials, cycles, limits.panel_rows);

@@ -13,9 +13,13 @@
 namespace oa::cpu::OA_ISA {
 namespace {
 
-// On Zen 5 with AVX-512, 16 rows against 4,096 keys took 1.4 ms as decode and 1.6 ms as prefill; 32 rows, 3.0 ms
-// and 2.7 ms.
-constexpr TileLimits kTileLimits{kLanes, kPanelRows, Max(kLanes, 8)};
+TileLimits ChooseTileLimits(const AttentionProblem& p, const Options& options) {
+  // On Zen 5 with AVX-512, 16 rows against 4,096 keys took 1.4 ms as decode and 1.6 ms as prefill; 32 rows, 3.0 ms
+  // and 2.7 ms.
+  constexpr int kDecodeRows = Max(kLanes, 8);
+  const bool amx = kLanes == 16 && ProductsOf(p, options) == PairProducts::kTiles;
+  return {kLanes, kPanelRows, kDecodeRows, amx ? 2 : 1};
+}
 
 // Hands out consecutive aligned arrays. With no memory behind it, it just counts their bytes.
 class Carver {
@@ -100,7 +104,7 @@ void RunAttention(const AttentionPlan& plan, const Options& options, ThreadPool&
   AttentionProblem p = plan.problem;
   p.mask.reaches = ResolveReaches(p, pool, scratch);
   // Memory is taken before anything is written, so that running out of it leaves the cache as it was.
-  const Schedule schedule = MakeSchedule(p, kTileLimits, scratch);
+  const Schedule schedule = MakeSchedule(p, ChooseTileLimits(p, options), scratch);
   Workspace counted;
   const size_t worker_bytes = LayOutWorkspace(p, schedule, nullptr, counted);
   const size_t workers_bytes = schedule.workers * worker_bytes;

@@ -152,6 +152,12 @@ bool ChangesQueries(const AttentionProblem& p);
 // Puts rows into `memory.queries` as floats, after norm, rotation, bias and the keys' scales.
 void PrepareQueries(const Job& job, int first_row, int rows);
 
+// How prefill multiplies, if this instruction set can.
+OA_INLINE PairProducts ProductsOf(const AttentionProblem& p, const Options& options) {
+  const bool pairs = p.cache.type == DataType::kBFloat16 || (p.cache.type == DataType::kFloat32 && options.fast_math);
+  return pairs ? options.pairs : PairProducts::kAsFloats;
+}
+
 // Leaves its result in `sums`.
 void AttendDecode(const Job& job);
 // Likewise for a split. A whole task writes the output itself, panel by panel.

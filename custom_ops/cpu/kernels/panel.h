@@ -81,12 +81,12 @@ class Panel {
   // Says whether there are any. Where it `begins`, it overwrites the panel's values.
   bool Attend(bool begins, Prefetcher& prefetcher) const {
     if (keys_ == 0) return false;
-    prefetcher.SpreadOver(keys_ + job_.p.value_head_size);
+    prefetcher.SpreadOver(keys_ + (Arithmetic::kProductsFetch ? keys_ + job_.p.value_head_size : 0));
     MultiplyKeys(prefetcher);
     if (!ProductsAreScores(job_.p.scoring)) Rescore();
     Hide();
     Vec decay[Vectors];
-    Weigh(decay);
+    Weigh(decay, prefetcher);
     AddValues(begins ? nullptr : decay, prefetcher);
     return true;
   }
@@ -162,7 +162,7 @@ class Panel {
   }
 
   // Turns scores into weights, and says by how much each row's earlier sums must shrink.
-  void Weigh(Vec* decay) const {
+  void Weigh(Vec* decay, Prefetcher& prefetcher) const {
     float *scores = job_.memory.scores, *row_max = job_.memory.sums.max + first_row_;
     float* row_sum = job_.memory.sums.sum + first_row_;
     const int keys = keys_;
@@ -186,6 +186,7 @@ class Panel {
       Store(row_max + v * kLanes, max[v]);
     }
     for (int key = 0; key < keys; key += 2) {
+      if (key % Prefetcher::kColumnsPerStep == 0) prefetcher.Step();
       OA_UNROLL
       for (int v = 0; v < Vectors; ++v) {
         const float* at = scores + key * kRows + v * kLanes;

@@ -12,7 +12,7 @@ enum Locality { kToL2 = 2, kToL1 = 3 };
 // For a prefill panel: lists of rows. It takes a few rows at once, which the lists' padding allows.
 class Prefetcher {
  public:
-  static constexpr int kColumnsPerStep = 8;  // of a product, at most
+  static constexpr int kColumnsPerStep = 8;  // of a product, at most; or keys of the softmax
   static constexpr int kRowsAtOnce = 4;
 
   OA_INLINE explicit Prefetcher(bool to_l2) : to_l2_(to_l2) {}
@@ -28,7 +28,7 @@ class Prefetcher {
     Add(tile.value + first, Min(most, tile.count - first), RowBytes(p.cache.type, p.value_head_size));
   }
 
-  // All are on their way after products with this many columns.
+  // All are on their way after this many columns.
   OA_INLINE void SpreadOver(int columns) { groups_per_step_ = CeilDiv(rows_ * kColumnsPerStep, kRowsAtOnce * columns); }
 
   OA_INLINE void Step() {

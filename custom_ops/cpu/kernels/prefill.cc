@@ -238,17 +238,15 @@ void AttendPanels(const Job& job) {
 }  // namespace
 
 void AttendPrefill(const Job& job) {
-  const DataType type = job.p.cache.type;
-  if (type == DataType::kBFloat16 || (type == DataType::kFloat32 && job.options.fast_math)) {
+  [[maybe_unused]] const PairProducts products = ProductsOf(job.p, job.options);
 #if defined(OA_SIMD_AVX512)
-    if (job.options.pairs == PairProducts::kTiles) return AttendPanels<TileArithmetic>(job);
-    if (job.options.pairs == PairProducts::kVectors) return AttendPanels<PairArithmetic>(job);
+  if (products == PairProducts::kTiles) return AttendPanels<TileArithmetic>(job);
+  if (products == PairProducts::kVectors) return AttendPanels<PairArithmetic>(job);
 #elif defined(OA_SIMD_NEON)
-    if (job.options.pairs == PairProducts::kVectors) return AttendPanels<MatrixArithmetic>(job);
+  if (products == PairProducts::kVectors) return AttendPanels<MatrixArithmetic>(job);
 #elif defined(OA_HAS_TILES)
-    if (job.options.pairs == PairProducts::kEmulatedTiles) return AttendPanels<TileArithmetic>(job);
+  if (products == PairProducts::kEmulatedTiles) return AttendPanels<TileArithmetic>(job);
 #endif
-  }
   AttendPanels<FloatArithmetic>(job);
 }
 

@@ -119,10 +119,11 @@ struct StridedRows {
 // What the arithmetics that multiply in vector registers share.
 template <class Self>
 struct OnVectors {
-  struct Scope {};                        // what a thread holds while it multiplies
-  static constexpr bool kNarrow = false;  // whether its panels always are
-  static constexpr int kKeyStep = 2;      // a panel's keys start at a multiple of this
-  static constexpr int kTileKeys = 96;    // a wide panel's scores stay in L1
+  struct Scope {};                              // what a thread holds while it multiplies
+  static constexpr bool kNarrow = false;        // whether its panels always are
+  static constexpr bool kProductsFetch = true;  // as the softmax does, for the Prefetcher
+  static constexpr int kKeyStep = 2;            // a panel's keys start at a multiple of this
+  static constexpr int kTileKeys = 96;          // a wide panel's scores stay in L1
   static constexpr float kSlack = 0;    // how far a row's `max` may lag, in powers of two, to spare rescaling its sums
   static constexpr int kBlockKeys = 6;  // a tile is best a multiple of this
 

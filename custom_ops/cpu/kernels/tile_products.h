@@ -13,6 +13,8 @@ struct TileArithmetic : PackedPairs {
   using Scope = Tiles;
   // Storing a tile takes a Xeon 6 ns to L1 and 24 ns to L2. Narrow panels keep their scores there, for twice the keys.
   static constexpr bool kNarrow = true;
+  // Loading tiles from L2 needs the buffers that a prefetch would hold.
+  static constexpr bool kProductsFetch = false;
   static constexpr int kKeyStep = 2 * kLanes;
   static constexpr int kTileKeys = kWideTileKeys;
   static constexpr int kBlockKeys = kKeyStep;
@@ -63,26 +65,26 @@ struct TileArithmetic : PackedPairs {
 
   // These go straight between tile registers and `out`, which has room for whole tiles of columns.
   template <int Vectors>
-  static OA_INLINE void Multiply(const Product& product, Prefetcher& prefetcher, StoreScores) {
-    MultiplySquares<false>(product, Vectors, prefetcher);
+  static OA_INLINE void Multiply(const Product& product, Prefetcher&, StoreScores) {
+    MultiplySquares<false>(product, Vectors);
   }
 
   template <int Vectors>
-  static OA_INLINE void Multiply(const Product& product, Prefetcher& prefetcher, AddToValues finish) {
-    if (!finish.decay) return MultiplySquares<false>(product, Vectors, prefetcher);
+  static OA_INLINE void Multiply(const Product& product, Prefetcher&, AddToValues finish) {
+    if (!finish.decay) return MultiplySquares<false>(product, Vectors);
     for (int v = 0; v < Vectors; ++v) {
       const Vec decay = finish.decay[v];
       if (!AnyLane(decay != 1.f)) continue;
       float* at = product.out + v * kLanes;
       for (int left = product.columns; left; --left, at += Vectors * kLanes) Store(at, Load(at) * decay);
     }
-    MultiplySquares<true>(product, Vectors, prefetcher);
+    MultiplySquares<true>(product, Vectors);
   }
 
  private:
   // Two tiles of columns by two vectors at a time.
   template <bool Adds>
-  static void MultiplySquares(const Product product, int vectors, Prefetcher& prefetcher) {
+  static void MultiplySquares(const Product product, int vectors) {
     const int64_t row = vectors * kLanes;
     for (int column = 0; column < product.columns; column += 2 * kLanes) {
       for (int v = 0; v < vectors; v += 2) {
@@ -107,7 +109,6 @@ struct TileArithmetic : PackedPairs {
           Tiles::Multiply<2, 5, 6>();
           if (two_right) Tiles::Multiply<3, 5, 7>();
         }
-        for (int i = 0; i < 2 * kLanes; i += Prefetcher::kColumnsPerStep * CeilDiv(vectors, 2)) prefetcher.Step();
         Tiles::Put<0>(upper, row);
         if (two_right) Tiles::Put<1>(upper + kLanes, row);
         if (two_left) Tiles::Put<2>(lower, row);
