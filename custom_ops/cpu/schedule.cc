@@ -5,6 +5,7 @@
 #include <new>
 #include <vector>
 
+#include "cpu/key_tiles.h"
 #include "cpu/machine.h"
 #include "cpu/parallel.h"
 
@@ -85,7 +86,14 @@ class Tiler {
     const int64_t tokens = p_.Tokens(p_.query_length);
     const int64_t rows =
         std::min<int64_t>(limits_.row_factor * std::min(fitting, tokens * p_.heads / kWantedTiles), kMaxPrefillRows);
-    return RoundUp(static_cast<int>(std::max<int64_t>(rows, 64)), limits_.panel_rows);
+    return RoundUp(static_cast<int>(std::max<int64_t>(std::min(rows, RowsUnderWindow()), 64)), limits_.panel_rows);
+  }
+
+  // Under a narrow window, a task is best cut to one tile of keys: no panel then takes its keys in two parts.
+  int64_t RowsUnderWindow() const {
+    const int64_t rows = int64_t{kMaxTileKeys + 1 - WidestBand(p_, 0)} * p_.group();
+    const bool pays = p_.lengths.total > kMaxTileKeys && rows >= kMaxTileKeys / 2;
+    return pays ? rows / limits_.panel_rows * limits_.panel_rows : kMaxPrefillRows;
   }
 
   // About `prefill_rows_`, but leaving no small tile, which would pack all the keys for a few rows.

@@ -37,6 +37,12 @@ PREFILL_CASES = [
     encoder("relative_bias_by_vectors", new=75, bias="relative", mask="holes"),
     encoder("bias_for_each_key", new=75, bias="random", bias_broadcast="q", softcap=3.0),
     encoder("negative_scale", new=40, scale=-0.2),
+    encoder("heads_taken_in_turn", new=19, past=(0,) * 16, heads=13, kv_heads=13, head_size=16, qkv_bias=True),
+    encoder("last_tasks_halved_within_a_token", new=190, past=(0,) * 3, heads=21, kv_heads=7, head_size=16),
+    encoder("two_tiles_of_whole_squares", new=40, new_keys=272),
+    encoder("corners_of_a_window", new=400, left=64, right=64, head_size=24),
+    encoder("corners_among_padding", new=400, left=37, right=8, mask="holes", head_size=24),
+    encoder("tiles_end_with_documents", new=400, segments="runs", head_size=24),
 ]
 # With this many rows a task has several panels, each of which begins and ends at a key tile of its own.
 MANY_PANELS = {"new": 420, "heads": 32, "kv_heads": 32, "head_size": 8}
@@ -74,7 +80,11 @@ def test_streams_visit_each_key_once(case, target):
 
 
 @pytest.mark.parametrize(
-    "text", ["t9000 h8/1 d64", "s40 t5000 h2/1 d32", "b3 t3000 h4/2 d64 page16", "t400 page64", "s700 h6/2 d32"]
+    "text",
+    [
+        *("t9000 h8/1 d64", "s40 t5000 h2/1 d32", "b3 t3000 h4/2 d64 page16", "t400 page64", "s700 h6/2 d32"),
+        *("noncausal b32 s32 h12 d32", "noncausal b4 s197 h12 d64 bfloat16"),
+    ],
 )
 def test_the_pool_does_not_change_a_bit(text):
     workload, outputs = Workload(Shape.parse(text)), set()

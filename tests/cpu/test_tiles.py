@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tests.cpu.test_engine import PREFILL_CASES
 from tests.ops.backends import CPU, Run
 from tests.ops.cases import CASES, PROMPT
 from tests.ops.inputs import prepared
@@ -19,10 +20,10 @@ NAMES = [
 ]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_emulated_tiles_match_the_reference(name, monkeypatch):
+@pytest.mark.parametrize("case", [*map(CASES.get, NAMES), *PREFILL_CASES], ids=lambda case: case.name)
+def test_emulated_tiles_match_the_reference(case, monkeypatch):
     monkeypatch.setenv("ORT_ATTENTION_AMX", "emulate")
-    EMULATED.check(*prepared(CASES[name], BF16.dtype), label=name)
+    EMULATED.check(*prepared(case, BF16.dtype), label=case.name)
 
 
 @pytest.mark.parametrize("isa", ["scalar", CPU.kernels])
