@@ -82,7 +82,8 @@ void Weigh(const Job& job, const KeyTile& tile) {
 // How a task reads its keys.
 struct Reading {
   TileShape shape;
-  bool awaits;  // see AwaitRows
+  bool awaits;                 // see AwaitRows
+  bool fetches_again = false;  // see Lookahead::AimAgain
 };
 
 // `key_bytes` are those of one token, in all the task's KV heads.
@@ -99,6 +100,10 @@ Reading ChooseReading(const Job& job, int64_t key_bytes) {
   int keys = kWideTileKeys;
   while (keys > kMaxStreams && keys * key_bytes > bytes) keys /= 2;
 
+  // On Zen 5, fetching again gains 15 to 25% on float32 and 16-bit caches, and nothing with more arithmetic to a byte.
+  const bool again =
+      job.task.tile.rows <= kBlockRows && RowBytes(job.p.cache.type, 2) >= 4 && !job.p.cache.paging.table;
+  if (kAvx512 && again) return {{keys, 1}, false, !job.options.streams_through_l2};
   // On a Xeon, heavier work is about 5% faster with two streams than with one.
   if (kAvx512) return {{keys, job.p.cache.paging.table ? kMaxStreams : light ? 1 : 2}, false};
   // On Zen 3, light work gains up to 35% from awaiting a tile that fits L1. Other work loses about 5%, and on a
@@ -128,6 +133,7 @@ class Sweep {
   OA_INLINE void DotKeys(const KeyTile& tile) {
     if (adjacent_ && reading_.awaits) AwaitRows(tile.key, tile.count, key_bytes_);
     values_ahead_.Aim(tile.value, tile.count);
+    if (adjacent_ && reading_.fetches_again) values_ahead_.AimAgain(tile.key[0]);
     ForEachRowBlock(&RowBlockKernels::dot_keys, tile, values_ahead_);
   }
 
@@ -136,6 +142,7 @@ class Sweep {
     const KeyTile* after = next.count ? &next : job_.NextTaskKeys(shape());
     const KeyTile& fetched = after && after->count ? *after : tile;
     keys_ahead_.Aim(fetched.key, fetched.count);
+    if (adjacent_ && reading_.fetches_again) keys_ahead_.AimAgain(tile.value[0]);
     ForEachRowBlock(&RowBlockKernels::add_values, tile, keys_ahead_);
   }
 

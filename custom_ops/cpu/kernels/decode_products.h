@@ -94,7 +94,7 @@ OA_INLINE void AddValueColumns(const float* weights, const char* const* rows, in
   const auto add = [&](int64_t key) OA_INLINE_LAMBDA {
     const char* value = rows[key] + offset;
     Vec x[Vectors];
-    if (Vectors == 1) x[0] = Read<F>(value, 0, channels);
+    if (Vectors % 2) x[Vectors - 1] = Read<F>(value, (Vectors - 1) * kLanes, channels);
     OA_UNROLL
     for (int v = 0; v + 1 < Vectors; v += 2) {
       const TwoVectors two = ReadTwo<F>(value, v * kLanes);
@@ -136,6 +136,13 @@ void AddValues(const Job& job, const KeyTile& tile, int first_row, Lookahead& lo
     const float* weights = job.memory.scores + row * kScoreStride;
     float* values = job.memory.sums.values + row * stride;
     int64_t channel = 0;
+    // Conversions delay the products, and eight sums leave no slack for that. Twelve are 4% faster on Zen 5 with AVX2.
+    if constexpr (kVectors == 2 && F::kBits == 8 && !F::kDecodesTwo) {
+      for (; channel + 3 * kLanes <= channels && channel + 4 * kLanes != channels; channel += 3 * kLanes) {
+        AddValueColumns<F, Rows, 3>(weights, tile.value, count, offset + BytesOf<F>(channel), kLanes, ahead,
+                                    values + channel, stride);
+      }
+    }
     for (; channel + kVectors * kLanes <= channels; channel += kVectors * kLanes) {
       AddValueColumns<F, Rows, kVectors>(weights, tile.value, count, offset + BytesOf<F>(channel), kLanes, ahead,
                                          values + channel, stride);

@@ -81,21 +81,30 @@ class Lookahead {
     done_ = 0;
   }
 
+  // Zen drops prefetches while memory is busy, and a product then waits for each missing line alone. So the one stream
+  // that is being multiplied, from `row` on, is fetched a second time, a little ahead.
+  OA_INLINE void AimAgain(const char* row) {
+    constexpr uintptr_t kAheadBytes = 6 << 10;
+    again_ = reinterpret_cast<uintptr_t>(row) + kAheadBytes - cursors_[0];
+  }
+
   // Goes with multiplying this many bytes.
   template <int Bytes>
   OA_INLINE void Advance() {
     constexpr uintptr_t kCallsPerRound = Max(kRoundBytes / Bytes, 1);
     OA_UNROLL
     for (int bytes = 0; bytes < Bytes; bytes += kRoundBytes, done_ += CeilDiv(sharing_ * pace_, kCallsPerRound)) {
-      to_l2_ ? Fetch<kToL2>() : Fetch<kToL1>();
+      to_l2_ ? Fetch<kToL2>(done_) : Fetch<kToL1>(done_);
+      if (kLanes == 16 && again_) Fetch<kToL1>(done_ + again_);
     }
   }
 
  private:
   template <Locality To>
-  OA_INLINE void Fetch() const {
+  OA_INLINE void Fetch(uintptr_t offset) const {
     OA_UNROLL
-    for (int i = 0; i < kMaxStreams; ++i) __builtin_prefetch(reinterpret_cast<const void*>(cursors_[i] + done_), 0, To);
+    for (int i = 0; i < kMaxStreams; ++i)
+      __builtin_prefetch(reinterpret_cast<const void*>(cursors_[i] + offset), 0, To);
   }
 
   bool to_l2_;
@@ -103,6 +112,7 @@ class Lookahead {
   uintptr_t pace_;
   uintptr_t cursors_[kMaxStreams] = {};
   uintptr_t done_ = 0;
+  uintptr_t again_ = 0;  // from the cursors to the second fetch
 };
 
 // Reads a byte from each line of a tile's rows. A prefetch may be dropped while memory is busy, and a product would
