@@ -22,11 +22,11 @@ constexpr int kMinSplitCycles = 25'000;
 constexpr int kSplitAlignment = 16;  // the smallest page
 constexpr int kMaxPrefillRows = 512;
 constexpr int kMaxDecodeRows = 128;
-// Short tasks go to a worker in runs: neighbouring heads share pages, and each task fetches for the next.
 constexpr int kCyclesPerBundle = 30'000;  // of the heads in one prefill task
 static_assert(kCyclesPerBundle < 2 * kMinSplitCycles, "the splits of a prefill tile have one KV head");
 constexpr int kFewestRowsApart = 32;  // that get a tile of their own for sharing no key with their neighbours
-constexpr int kHalvedTasks = 16;
+constexpr int kHalvedTasks = 16;  // the last one of each of sixteen threads
+// Short tasks go to a worker in runs: neighbouring heads share pages, and each task fetches for the next.
 constexpr int kCyclesPerRun = 1'000'000, kLongestRun = 16;
 
 class Tiler {
@@ -55,7 +55,7 @@ class Tiler {
   }
 
  private:
-  // Every KV head is cut alike, and finding a tile's keys may take a look at each of its queries.
+  // Every KV head is cut alike.
   void CutEntry(int entry) {
     const Sequence s = ResolveSequence(p_, entry);
     if (s.queries == 0) return;
@@ -74,7 +74,8 @@ class Tiler {
     if (cuts_.size() == first + 1 && !last.tile.decode) last.tile.kv_heads = HeadsInTurn(last);
   }
 
-  // Otherwise it is better to stay with the same tokens, whose heads lie side by side.
+  // Whether `b` finds most of its keys among those of `a`. If not, it is better to go on to the next head of the same
+  // tokens, which lies beside this one.
   static bool SharesKeys(const Task& a, const Task& b) {
     const KeyRange both = Overlap(a.keys, b.keys);
     return a.tile.entry == b.tile.entry && !both.Empty() && both.end - both.begin > (b.keys.end - b.keys.begin) / 2;
@@ -111,15 +112,15 @@ class Tiler {
     return std::min<int>(p_.kv_heads, kMaxDecodeRows / rows);
   }
 
-  // The tasks are listed by one thread while the others wait, and handed out through one counter.
+  // Very short tasks are bundled: one thread lists them while the others wait, and all take them from one counter.
   int HeadsInTurn(const Task& cut) const {
     const int64_t most =
         std::min<int64_t>(kCyclesPerBundle / cut.cycles, int64_t{p_.batch} * p_.kv_heads / kWantedTiles);
     return CeilDiv(p_.kv_heads, CeilDiv<int>(p_.kv_heads, std::clamp<int64_t>(most, 1, p_.kv_heads)));
   }
 
-  // Where the last queries before `end` begin that no tile may join with earlier ones: a row of the block layout, or a
-  // text among packed ones.
+  // No tile spans two groups of queries: rows of the block layout, or texts packed end to end. This is where the group
+  // that ends at `end` begins.
   int GroupBegin(const Sequence& s, const QueryTile& tile, int end) const {
     const int first =
         p_.mask.blocks.rows ? std::max(end - 1 - (s.query_position + end - 1) % p_.mask.blocks.block_size, 0) : 0;
@@ -210,7 +211,7 @@ void AddTasks(Schedule& schedule, const Task& whole, int splits) {
   schedule.max_partial_rows = std::max(schedule.max_partial_rows, rows);
 }
 
-// Leaves `task` the first half of its panels, and returns the rest.
+// Leaves `task` the first half of its panels, and returns the rest. Both walk all of its keys.
 Task Halve(Task& task, int panel_rows) {
   Task rest = task;
   const int rows = RoundUp(task.tile.rows / 2, panel_rows);

@@ -14,7 +14,7 @@ inline constexpr int kPanelRows = kPanelVectors * kLanes;
 // Under a narrow mask, fewer rows waste less on each other's keys.
 inline constexpr int kNarrowPanelRows = Min(kPanelRows, 32);
 
-// The most keys in a tile whose scores would otherwise outgrow L1: all but those of narrow panels.
+// The most keys in a tile, so that its scores stay in L1. Narrow panels have room for kMaxTileKeys.
 inline constexpr int kWideTileKeys = 128;
 inline constexpr int kScoreStride = kMaxTileKeys + 16;  // not a power of two, to spread over the cache's sets
 
