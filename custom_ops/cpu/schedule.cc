@@ -25,9 +25,11 @@ constexpr int kMaxDecodeRows = 128;
 constexpr int kCyclesPerBundle = 30'000;  // of the heads in one prefill task
 static_assert(kCyclesPerBundle < 2 * kMinSplitCycles, "the splits of a prefill tile have one KV head");
 constexpr int kFewestRowsApart = 32;  // that get a tile of their own for sharing no key with their neighbours
-constexpr int kHalvedTasks = 16;  // the last one of each of sixteen threads
+constexpr int kHalvedTasks = 16;      // the last one of each of sixteen threads
 // Short tasks go to a worker in runs: neighbouring heads share pages, and each task fetches for the next.
 constexpr int kCyclesPerRun = 1'000'000, kLongestRun = 16;
+
+int WantedTiles(const TileLimits& limits) { return kWantedTiles / limits.coarseness; }
 
 class Tiler {
  public:
@@ -85,8 +87,7 @@ class Tiler {
   int ChoosePrefillRows() const {
     const int64_t fitting = kPanelBytes / (sizeof(float) * (p_.head_size + p_.value_head_size));
     const int64_t tokens = p_.Tokens(p_.query_length);
-    const int64_t rows =
-        std::min<int64_t>(limits_.row_factor * std::min(fitting, tokens * p_.heads / kWantedTiles), kMaxPrefillRows);
+    const int64_t rows = std::min<int64_t>({fitting, tokens * p_.heads / WantedTiles(limits_), kMaxPrefillRows});
     return RoundUp(static_cast<int>(std::max<int64_t>(std::min(rows, RowsUnderWindow()), 64)), limits_.panel_rows);
   }
 
@@ -172,11 +173,12 @@ int WantedSplits(double cycles) {
   return static_cast<int>(std::clamp<double>(cycles / kCyclesPerExtraSplit, kFewestSplits, kMostSplits));
 }
 
-int CountSplits(const Task& task, bool many_tiles, double all_cycles) {
+int CountSplits(const Task& task, const TileLimits& limits, int64_t tiles, double all_cycles) {
   if (task.cycles < 2 * kMinSplitCycles) return 1;
   const int64_t keys = task.keys.end - task.keys.begin;
   // Merging the many rows of a prefill tile is slow, so where such tiles are plenty only a very long one is split.
-  const double share = task.cycles / all_cycles / (!task.tile.decode && many_tiles ? 2 : 1);
+  const bool plenty = !task.tile.decode && 4 * tiles >= 3 * WantedTiles(limits);
+  const double share = task.cycles / all_cycles / (plenty ? 2 * limits.coarseness : 1);
   const int64_t fair = std::llround(WantedSplits(all_cycles) * share);
   // Starting and merging a split cost more with each of its heads, so short ones only serve to even out the threads.
   const int64_t short_ones = std::min<int64_t>(keys * task.tile.kv_heads / kMinSplitKeys, WantedSplits(all_cycles) / 2);
@@ -258,10 +260,9 @@ Schedule MakeSchedule(const AttentionProblem& p, const TileLimits& limits, Scrat
       static_cast<char*>(scratch.Allocate(counter_bytes + (tiles + max_partials + kHalvedTasks) * sizeof(Task)));
   schedule.finished_splits = reinterpret_cast<std::atomic<int>*>(memory);
   schedule.tasks = reinterpret_cast<Task*>(memory + counter_bytes);
-  const bool many_tiles = 4 * tiles * limits.row_factor >= 3 * kWantedTiles;
   // Writing `qk` needs a row's final sum, so it keeps the row in one task.
   tiler.ForEachTile(
-      [&](const Task& task) { AddTasks(schedule, task, p.qk ? 1 : CountSplits(task, many_tiles, cycles)); });
+      [&](const Task& task) { AddTasks(schedule, task, p.qk ? 1 : CountSplits(task, limits, tiles, cycles)); });
   for (int i = 0; i < schedule.partials; ++i) new (schedule.finished_splits + i) std::atomic<int>(0);
 
   Taper(schedule, max_partials, cycles, limits.panel_rows);

@@ -56,7 +56,7 @@ struct TileLimits {
   int lanes;
   int panel_rows;   // a prefill tile works best with a multiple of this
   int decode_rows;  // the most for a KV head in a decode tile
-  int row_factor;   // for prefill tiles: 2 where the products are so fast that packing the keys weighs
+  int coarseness;   // of prefill tiles: 2 where the products are so fast that packing keys and merging splits weigh
 };
 
 Schedule MakeSchedule(const AttentionProblem& p, const TileLimits& limits, Scratch& scratch);

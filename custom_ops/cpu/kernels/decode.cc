@@ -100,7 +100,8 @@ Reading ChooseReading(const Job& job, int64_t key_bytes) {
   int keys = kWideTileKeys;
   while (keys > kMaxStreams && keys * key_bytes > bytes) keys /= 2;
 
-  // On Zen 5, fetching again gains 15 to 25% on float32 and 16-bit caches, and nothing with more arithmetic to a byte.
+  // On Zen 5, fetching again gains 10 to 25% on float32 and 16-bit caches, and nothing with more arithmetic to a byte.
+  // A Xeon loses by it, but walks one stream too, since the streams decide the order of the sums.
   const bool again =
       job.task.tile.rows <= kBlockRows && RowBytes(job.p.cache.type, 2) >= 4 && !job.p.cache.paging.table;
   if (kAvx512 && again) return {{keys, 1}, false, !job.options.streams_through_l2};

@@ -22,8 +22,8 @@ struct TileArithmetic : PackedPairs {
 
   static constexpr float kSlack = 4;
 
-  // The softmax takes longer than the products here, and cutting the weights short saves a fifth of it. They are raised
-  // by what that takes away on average, so their error is nearly that of rounding.
+  // The softmax takes as long as a product here, and cutting the weights short is cheaper than rounding. They are
+  // raised by what that takes away on average, so their error is nearly that of rounding.
   static OA_INLINE Vec Weight(Vec power) { return Exp2<3>(power, 1.0028f); }
 
   static OA_INLINE Vec StoreWeights(float* to, int, Vec first, Vec second, Vec sum) {
