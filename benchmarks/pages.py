@@ -36,7 +36,7 @@ def _cell(record: Record, peer: str) -> str:
 
 def table(run: Record, records: Sequence[Record]) -> str:
     """Each peer's time over ours. A missed target is bold, and followed by the target."""
-    peers, in_microseconds = _peers(records), all(r["results"]["ours"].get("us", 0) < 1e4 for r in records)
+    peers, in_microseconds = _peers(records), any(0 < r["results"]["ours"].get("us", 0) < 1e3 for r in records)
     unit, scale = ("µs", 1) if in_microseconds else ("ms", 1e-3)
 
     def ours(record: Record) -> str:
