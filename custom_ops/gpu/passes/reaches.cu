@@ -41,7 +41,7 @@ OA_DEVICE int64_t SegmentOf(const Mask& mask, const TokenOwner& query) {
 
 // For a whole wave. Each lane takes some summaries, and all of them the keys of one whose ids differ.
 OA_DEVICE Occurrences FindInEntry(const Arguments& arguments, const TokenOwner& owner, int64_t id) {
-  constexpr int kInFlight = 8;
+  constexpr int kInFlight = 4;
   const Mask& mask = Reread(arguments).job.problem.mask;
   const SegmentSummary* summaries = arguments.summaries + int64_t{owner.entry} * arguments.per_entry;
   const int lane = threadIdx.x % kWaveSize, count = CeilDiv(owner.sequence.keys, kSummaryKeys);
@@ -56,17 +56,12 @@ OA_DEVICE Occurrences FindInEntry(const Arguments& arguments, const TokenOwner& 
     for (int i = 0; i < kInFlight; ++i) {
       if (const int index = first + i * kWaveSize + lane; index < count) own[i] = summaries[index];
     }
-    unsigned mixed = 0;  // a bit for each of `own`
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const bool holds = own[i].MayHold(id), uniform = own[i].low == own[i].high;
       if (holds && uniform) look(first + i * kWaveSize + lane, own[i]);
-      mixed |= unsigned{holds && !uniform} << i;
-    }
-#pragma unroll 1
-    for (int row = first; Ballot(mixed); row += kWaveSize, mixed >>= 1) {
-      for (WaveMask lanes = Ballot(mixed & 1); lanes; lanes &= lanes - 1) {
-        const int index = row + FirstLane(lanes);
+      for (WaveMask mixed = Ballot(holds && !uniform); mixed; mixed &= mixed - 1) {
+        const int index = first + i * kWaveSize + FirstLane(mixed);
         look(index, summaries[index]);
       }
     }
