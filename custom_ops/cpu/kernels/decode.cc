@@ -106,7 +106,7 @@ Reading ChooseReading(const Job& job, int64_t key_bytes) {
       job.task.tile.rows <= kBlockRows && RowBytes(job.p.cache.type, 2) >= 4 && !job.p.cache.paging.table;
   if (kAvx512 && again) return {{keys, 1}, false, !job.options.streams_through_l2};
   // On a Xeon, heavier work is about 5% faster with two streams than with one.
-  if (kAvx512) return {{keys, job.p.cache.paging.table ? kMaxStreams : light ? 1 : 2}, false};
+  if (kAvx512) return {{keys, job.p.cache.paging.table ? kMaxStreams : 2}, false};
   // On Zen 3, light work gains up to 35% from awaiting a tile that fits L1. Other work loses about 5%, and on a
   // contiguous cache is 10% faster with two streams than with four.
   return {{keys, light || job.p.cache.paging.table ? kMaxStreams : 2}, light && bytes == wanted};
