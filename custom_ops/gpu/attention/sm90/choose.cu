@@ -62,16 +62,15 @@ int CountSmallHeadGroups(const Job& job, const Device& device, int64_t rows, int
   // Wider heads need three warpgroups to keep up with the other kernel, and then only gain on short entries.
   if (channels > 64) return rows <= 1024 ? 3 : 0;
   // More warpgroups read less from L2. Fewer visit fewer hidden keys, leave fewer rows empty and fill the GPU sooner.
-  const bool few_keys = NeedsReaches(p) || WidestBand(p, 0) < Min(p.lengths.total, 512) || (p.Ragged() && rows <= 1024);
+  const auto has_band_below = [&](int keys) { return WidestBand(p, 0) < Min(p.lengths.total, keys); };
+  if (NeedsReaches(p) || has_band_below(512) || (p.Ragged() && rows <= 1024)) return 1;
   const auto suits = [&](int tile_rows) {
     const bool fills =
         rows * p.batch * p.kv_heads >= int64_t{tile_rows} * device.multiprocessors * (256 / tile_rows) * 3 / 4;
     return fills && 8 * RoundUp<int64_t>(rows, tile_rows) <= 9 * RoundUp<int64_t>(rows, 64);
   };
-  return few_keys                                                                                        ? 1
-         : !p.mask.causal && !p.Ragged() && WidestBand(p, 0) >= Min(p.lengths.total, 1024) && suits(256) ? 4
-         : suits(128)                                                                                    ? 2
-                                                                                                         : 1;
+  if (!p.mask.causal && !p.Ragged() && !has_band_below(1024) && suits(256)) return 4;
+  return suits(128) ? 2 : 1;
 }
 
 template <class T>
